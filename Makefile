@@ -1,6 +1,6 @@
 # make demo        compare Lowtide with PyTorch's allocators, on the GPU or else on the simulator
 # make test        the C++ and Python tests (or one half: test-core, test-python)
-# make bench       the figures of docs/benchmarks.md, on the simulator
+# make bench       the figures of docs/benchmarks.md, on the GPU or else on the simulator
 # make lint        clang-format, clang-tidy, ruff and mypy
 # make check-versions   compile the adapter against the headers of each older PyTorch
 # make gpu-check   the checks that need a real card; installs nothing
@@ -8,7 +8,7 @@
 # TORCH=2.11.0     a PyTorch version other than the newest
 # PYTHON=PATH      an environment to use as it is, instead of one that is set up here
 # PRESET=tsan      a preset of CMakePresets.json; sanitizer presets go with test-core
-# ARGS=...         passed to the demo, pytest, check-versions or gpu-check
+# ARGS=...         passed to the demo, the benchmarks, pytest, check-versions or gpu-check
 
 PRESET ?= dev
 BUILD ?= build/$(PRESET)
@@ -53,6 +53,7 @@ demo: environment
 	@$(call staged,$(RELEASE_BUILD)) "$(python)" -m lowtide demo $(ARGS)
 
 bench: environment
+	@.ci/setup benchmarks
 	@$(call configure,$(python),release,$(RELEASE_BUILD))
 	@$(call build,$(python),$(RELEASE_BUILD),stage)
 	@$(call staged,$(RELEASE_BUILD)) "$(python)" -m suite $(ARGS)

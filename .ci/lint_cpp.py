@@ -8,7 +8,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from lowtide._install import checks, compiler, headers, sources
+from lowtide._install import checks, compiler, sources
 
 ROOT = Path(__file__).resolve().parent.parent
 ADAPTER = ROOT / "torch_plugin/adapter"
@@ -39,8 +39,8 @@ def commands(build: Path) -> list[list[object]]:
     built = {
         Path(entry["file"]).resolve() for entry in json.loads((build / "compile_commands.json").read_text())
     }
-    cuda = [f"-isystem{folder}" for folder in headers.cuda_include_folders(checks.supported_torch())]
-    standalone = ["--", "-std=c++20", f"-I{ROOT / 'include'}", f"-I{ROOT / 'allocator'}", *cuda]
+    own_headers = (f"-I{ROOT / folder}" for folder in ("include", "allocator"))
+    standalone = ["--", *own_headers, *compiler.compile_flags(checks.supported_torch())]
     return [
         ["clang-format", "--dry-run", "--Werror", *files(".c", ".cpp", ".cu", ".h")],
         adapter_command(build),

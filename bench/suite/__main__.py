@@ -1,72 +1,73 @@
-"""Runs the benchmarks on the simulated GPU, prints their tables, and writes their figures as JSON."""
+"""Runs the benchmarks, prints their tables, and writes their figures as JSON and as plots."""
 
 import argparse
 import functools
 import json
-import statistics
+import os
+import platform
+import re
 import subprocess
 import sys
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
-from lowtide._demo.contenders import CONTENDERS, LOWTIDE, Contender
+import torch
+
+from lowtide._demo.contenders import LOWTIDE
+from lowtide._demo.machine import find_machine
+from suite import ablations, calls, host_work, jemalloc, loops, scaling, smallest_card
+from suite.run import Figures, Run
+from suite.worker import environment
 from suite.workloads import WORKLOADS
 
-_SCRIPTS = ("accounting", "watching", "recording", "job_report", "replay")
+
+def _script(module: str, _run: Run) -> Figures:
+    command = [sys.executable, "-m", f"suite.{module}"]
+    figures = dict(json.loads(subprocess.check_output(command, env=environment(LOWTIDE, simulated=True))))
+    print(f"\n### {module} (simulator)\n\n{json.dumps(figures, indent=2)}", flush=True)
+    return figures
 
 
-def in_child(contender: Contender, module: str, *arguments: str) -> dict[str, Any]:
-    # Work then finishes by the count of operations alone, so the figures do not depend on the host's speed.
-    environment = {**contender.environment(simulated=True), "LOWTIDE_SIM_LAG_MS": "0"}
-    command = [sys.executable, "-m", f"suite.{module}", *arguments]
-    child = subprocess.run(command, env=environment, capture_output=True, text=True)
-    if child.returncode != 0:
-        sys.exit(f"{' '.join(command)} failed:\n{child.stderr}")
-    return dict(json.loads(child.stdout))
+_MODULES = (calls, scaling, loops, host_work, smallest_card, ablations, jemalloc)
+_SCRIPTS = ("start_up", "accounting", "watching", "recording", "job_report", "replay")
+_BENCHMARKS: dict[str, Callable[[Run], Figures]] = {
+    **{module.__name__.removeprefix("suite."): module.measure for module in _MODULES},
+    **{name: functools.partial(_script, name) for name in _SCRIPTS},
+}
 
 
-def memory(steps: int) -> dict[str, Any]:
-    titles = " | ".join(contender.title for contender in CONTENDERS)
-    print(f"| Workload | Live peak, MiB | {titles} | Lowtide's driver calls | Lowtide's extra waits |")
-    print("|---" + "|--:" * (len(CONTENDERS) + 3) + "|")
-    results = {}
-    for workload in WORKLOADS:
-        rows = {each.name: in_child(each, "training", each.name, workload, str(steps)) for each in CONTENDERS}
-        live = min(row["live"] for row in rows.values())
-        for row in rows.values():
-            row["ratio"] = row["peak"] / live
-        ours = rows[LOWTIDE.name]
-        extra_waits = ours["waits_per_late_step"] - min(row["waits_per_late_step"] for row in rows.values())
-        ratios = " | ".join(f"{row['ratio']:.3f}" for row in rows.values())
-        calls = ours["calls_per_late_step"]
-        print(f"| {workload} | {live >> 20:,} | {ratios} | {calls:.1f} | {extra_waits:.2f} |", flush=True)
-        results[workload] = rows
-    means = (
-        statistics.geometric_mean(rows[each.name]["ratio"] for rows in results.values())
-        for each in CONTENDERS
-    )
-    print(f"| geometric mean | | {' | '.join(f'{mean:.3f}' for mean in means)} | | |")
-    return results
+def _parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="make bench", description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=_BENCHMARKS, default=list(_BENCHMARKS))
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--steps", type=int, default=300, help="of each training loop")
+    parser.add_argument("--simulate", action="store_true", help="use the simulator even if there is a card")
+    parser.add_argument("--output", type=Path, default=Path("build/bench"), metavar="DIR")
+    arguments = parser.parse_args()
+    if arguments.steps < 2:
+        parser.error("--steps must be at least 2: the second half of a loop is what is measured")
+    return arguments
 
 
-def as_printed(module: str, _steps: int) -> dict[str, Any]:
-    results = in_child(LOWTIDE, module)
-    print(json.dumps(results, indent=2))
-    return results
+def _processor() -> str:
+    names = re.findall(r"^model name\s*: (.*)", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
+    return f"{os.cpu_count()} cores of {names[0] if names else platform.machine()}"
 
 
 def main() -> None:
-    benchmarks = {"memory": memory, **{name: functools.partial(as_printed, name) for name in _SCRIPTS}}
-    parser = argparse.ArgumentParser(prog="make bench", description=__doc__)
-    parser.add_argument("--only", choices=benchmarks)
-    parser.add_argument("--steps", type=int, default=300)
-    parser.add_argument("--output", type=Path, default=Path("build/bench.json"))
-    arguments = parser.parse_args()
-    results = {
-        name: run(arguments.steps) for name, run in benchmarks.items() if arguments.only in (None, name)
-    }
-    arguments.output.parent.mkdir(parents=True, exist_ok=True)
-    arguments.output.write_text(json.dumps({"source": "simulator", **results}, indent=2))
+    from suite import plots  # Workers import this module too, and have no use for matplotlib.
+
+    arguments = _parse_arguments()
+    machine = find_machine(simulate=arguments.simulate)
+    run = Run(arguments.workloads, arguments.steps, machine.simulated, arguments.output.absolute())
+    run.folder.mkdir(parents=True, exist_ok=True)
+    about = {"card": machine.name, "host": _processor(), "torch": torch.__version__, "steps": run.steps}
+    print(", ".join(f"{name}: {value}" for name, value in about.items()))
+    results: Figures = {"source": run.source, **about}
+    for name in arguments.only:
+        results[name] = _BENCHMARKS[name](run)
+        (run.folder / "figures.json").write_text(json.dumps(results))  # A later failure loses nothing.
+    print("\nWrote", run.folder / "figures.json", *plots.draw(run, results), sep="\n  ")
 
 
 if __name__ == "__main__":

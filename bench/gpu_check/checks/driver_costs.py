@@ -3,12 +3,10 @@
 from collections.abc import Iterator
 
 from gpu_check.framework import Finding, Gpu, check, figure
+from suite.driver_work import MICROSECONDS
 
 _REPEATS = 15
 _REPEATS_DURING_KERNEL = 3
-# The cost model: microseconds for each handle, whatever its size. The figures are those reported for 2 MiB
-# handles by vAttention (ASPLOS 2025). The chunk size was chosen on the premise that size hardly matters.
-_MODELLED = {"cuMemCreate": 29, "cuMemMap": 2, "cuMemSetAccess": 38, "cuMemUnmap": 34, "cuMemRelease": 23}
 
 
 def _unit(gpu: Gpu) -> Finding:
@@ -22,14 +20,14 @@ def idle_costs(gpu: Gpu) -> Iterator[Finding]:
     yield _unit(gpu)
     by_size = yield from gpu.probe("costs:idle", repeats)
     yield figure("by_size", by_size)
-    yield figure("modelled", _MODELLED)
+    yield figure("modelled", MICROSECONDS)
     yield figure("over_modelled", {size: _over_modelled(costs) for size, costs in by_size.items()})
     yield figure("ranged", (yield from gpu.probe("costs:ranged", repeats)))
     yield figure("fence", (yield from gpu.probe("costs:fence", repeats)))
 
 
 def _over_modelled(costs: dict[str, float]) -> dict[str, float]:
-    return {call: round(costs[call] / modelled, 2) for call, modelled in _MODELLED.items()}
+    return {call: round(costs[call] / modelled, 2) for call, modelled in MICROSECONDS.items()}
 
 
 @check(timeout=90, order=40)

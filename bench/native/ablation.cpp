@@ -1,0 +1,88 @@
+// Plays a trace through the core on the simulator, with constants that are not options. Prints JSON.
+// usage: ablation TRACE [options=LOWTIDE_CONF] [chunk_mib=N] [headroom=SHARE]
+#include <cstdio>
+#include <span>
+#include <string>
+
+#include "bridge/json.h"
+#include "device/device.h"
+#include "simulator/control.h"
+#include "trace.h"
+
+namespace lowtide::bench {
+namespace {
+
+// The same counts as suite/driver_work.py reads.
+JsonObject driver_work() {
+  JsonObject counts;
+  for (const char* call :
+       {"cudaMalloc", "cudaFree", "cuMemCreate", "cuMemMap", "cuMemSetAccess", "cuMemUnmap", "cuMemRelease"})
+    counts.add(call, lowtide_sim_calls(call));
+  return counts.add("mappings", lowtide_sim_mappings()).add("waits", lowtide_sim_stalls());
+}
+
+JsonObject play(const Trace& trace, const Options& options, const Tuning& tuning) {
+  lowtide_sim_reset(80 * kGiB, /*devices=*/1, /*lag=*/1000);
+  driver::Gpu gpu(0);
+  Device device(gpu, options, tuning);
+  std::vector<StreamHandle> streams(trace.streams);
+  std::generate(streams.begin() + 1, streams.end(),
+                [] { return static_cast<StreamHandle>(lowtide_sim_stream_create(0)); });
+  std::vector<Address> blocks(trace.slots);
+  std::vector<JsonObject> halfway_and_end;
+  size_t steps = 0;
+  for (const Event& event : trace.events) {
+    switch (event.kind) {
+      case Event::Kind::kAllocate:
+        blocks[event.slot] = device.allocate({event.bytes, streams[event.stream]});
+        if (blocks[event.slot] == Address::kNull) throw Error("The trace does not fit on the card.");
+        lowtide_sim_launch(0, streams[event.stream]);
+        break;
+      case Event::Kind::kFree:
+        device.free(blocks[event.slot]);
+        break;
+      case Event::Kind::kRecordStream:
+        device.record_stream(blocks[event.slot], gpu, streams[event.stream]);
+        break;
+      case Event::Kind::kEmptyCache:
+        device.trim();
+        break;
+      case Event::Kind::kStep:
+        if (++steps == trace.early_steps()) halfway_and_end.push_back(driver_work());
+        break;
+    }
+  }
+  halfway_and_end.push_back(driver_work());
+  return JsonObject()
+      .add("driver_work", halfway_and_end)
+      .add("late_steps", trace.steps - trace.early_steps())
+      .add("live", device.statistics().all.live_bytes.peak())
+      .add("peak", lowtide_sim_peak(0));
+}
+
+}  // namespace
+}  // namespace lowtide::bench
+
+int main(int count, char** arguments) try {
+  using namespace lowtide;
+  if (count < 2) throw Error("usage: ablation TRACE [NAME=VALUE]...");
+  ParsedOptions parsed;
+  Tuning tuning;
+  for (const std::string change : std::span(arguments + 2, count - 2)) {
+    const std::string value = change.substr(change.find('=') + 1);
+    if (change.starts_with("options=")) {
+      parsed = parse_options({}, value);
+    } else if (change.starts_with("chunk_mib=")) {
+      tuning.large_chunk = std::stoul(value) * kMiB;
+    } else if (change.starts_with("headroom=")) {
+      tuning.headroom = std::stod(value);
+    } else {
+      throw Error("Cannot change " + change);
+    }
+  }
+  if (!parsed.error.empty()) throw Error(parsed.error);
+  std::puts(bench::play(bench::Trace(arguments[1]), parsed.options, tuning).text().c_str());
+} catch (const std::exception& error) {
+  std::fprintf(stderr, "%s\n", error.what());
+  return 1;
+}

@@ -1,0 +1,47 @@
+"""What each mechanism is worth: the traces through the core, on the simulator, with one thing changed."""
+
+import json
+import statistics
+import subprocess
+from pathlib import Path
+
+from suite import driver_work, native
+from suite.run import Figures, Run, Table
+from suite.traces import trace_of
+
+_VARIANTS = {
+    "the defaults": [],
+    "no defragmentation (`mode:stationary`)": ["options=mode:stationary"],
+    "no expandable segments (`mode:fixed`)": ["options=mode:fixed"],
+    **{f"no governor (`headroom:{share}%`)": [f"options=headroom:{share}%"] for share in (1, 3, 10)},
+    **{f"governed from {share:.1%}": [f"headroom={share}"] for share in (0.005, 0.02, 0.03)},
+    **{f"{mib} MiB chunks": [f"chunk_mib={mib}"] for mib in (2, 4, 16, 32)},
+}
+
+
+def measure(run: Run) -> Figures:
+    program = native.with_core(run.folder, "ablation")
+    table = Table(
+        "Each mechanism's worth (simulator): mean, and worst workload",
+        *("Variant", "Peak reserved over live", "Driver ms a late step (modelled)", "Host waits a late step"),
+    )
+    results = {}
+    for title, changes in _VARIANTS.items():
+        results[title] = rows = {
+            name: _replay(program, trace_of(run, name), changes) for name in run.settling
+        }
+        ratios, times, waits = (
+            [row[key] for row in rows.values()] for key in ("peak_ratio", "modelled_driver_ms", "waits")
+        )
+        table.row(
+            title,
+            f"{statistics.geometric_mean(ratios):.3f}, {max(ratios):.3f}",
+            *(f"{statistics.mean(each):.2f}, {max(each):.2f}" for each in (times, waits)),
+        )
+    return results
+
+
+def _replay(program: Path, trace: Path, changes: list[str]) -> dict[str, float]:
+    found = json.loads(subprocess.check_output([program, trace, *changes]))
+    late = driver_work.per_step(*found["driver_work"], found["late_steps"])
+    return {"peak_ratio": found["peak"] / found["live"], **late}

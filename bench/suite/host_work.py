@@ -1,0 +1,80 @@
+"""The host's time for a training step under each allocator, on the simulator, where kernels cost nothing.
+
+The differences are smaller than a shared machine's drift. So all contenders train at once, on one core, and
+take turns at the same few steps; the figure is the median of the ratios within a round.
+"""
+
+import gc
+import itertools
+import os
+import random
+import statistics
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack
+
+from lowtide._demo.contenders import DEFAULT, EXPANDABLE, LOWTIDE
+from suite.run import Figures, Run, Table
+from suite.worker import UNTAGGED, worker
+from suite.workloads import WORKLOADS
+
+_CONTENDERS = (DEFAULT, EXPANDABLE, UNTAGGED, LOWTIDE)
+_STEPS_A_TURN = 8  # the period of the leak review, which every turn must pay for
+_SECONDS_A_STEP = 0.1  # a workload's rounds go on for this long for each step of the run
+
+_steps: Iterator[None]  # in a worker
+
+
+def measure(run: Run) -> Figures:
+    rivals = _CONTENDERS[1:]
+    table = Table(
+        "Host time for a step, over the default allocator's (simulator; with 95% intervals)",
+        *("Workload", "Rounds", f"{DEFAULT.title}, ms", *(contender.title for contender in rivals)),
+    )
+    results = {}
+    for workload in run.workloads:
+        default, *others = _take_turns(run, workload)
+        results[workload] = row = {"rounds": len(default), "default_ms": 1e3 * statistics.median(default)}
+        for contender, times in zip(rivals, others, strict=True):
+            row[contender.name] = _median(
+                [ours / theirs for ours, theirs in zip(times, default, strict=True)]
+            )
+        cells = ("{median:.3f} ± {error:.3f}".format(**row[contender.name]) for contender in rivals)
+        table.row(workload, str(row["rounds"]), f"{row['default_ms']:.2f}", *cells)
+    return results
+
+
+def _take_turns(run: Run, workload: str) -> list[list[float]]:
+    """Seconds for a step in each round, for each contender."""
+    with ExitStack() as stack:
+        turns = [(stack.enter_context(worker(each, simulated=True)), []) for each in _CONTENDERS]
+        for call, _ in turns:
+            call(_warm_up, workload, run.steps - run.late_steps)
+        shuffler, end = random.Random(0), time.monotonic() + _SECONDS_A_STEP * run.steps
+        while time.monotonic() < end:
+            for call, times in shuffler.sample(turns, len(turns)):
+                times.append(call(_turn))
+    return [times for _, times in turns]
+
+
+def _median(values: list[float]) -> dict[str, float]:
+    """The interval is that of the order statistics, which assumes no distribution."""
+    ordered = sorted(values)
+    low = max(0, round(len(ordered) / 2 - 0.98 * len(ordered) ** 0.5) - 1)
+    return {"median": statistics.median(ordered), "error": (ordered[-1 - low] - ordered[low]) / 2}
+
+
+def _warm_up(workload: str, steps: int) -> None:
+    global _steps
+    os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
+    _steps = WORKLOADS[workload](random.Random(0))
+    for _ in itertools.islice(_steps, steps):
+        pass
+    gc.freeze()  # A full collection of all that was imported would land in some turns only.
+
+
+def _turn() -> float:
+    start = time.process_time()
+    for _ in itertools.islice(_steps, _STEPS_A_TURN):
+        pass
+    return (time.process_time() - start) / _STEPS_A_TURN

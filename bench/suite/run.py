@@ -1,0 +1,41 @@
+"""What one run of the suite was asked for, and the table in which each benchmark prints its figures."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+Figures = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Run:
+    workloads: list[str]
+    steps: int
+    simulated: bool
+    folder: Path
+
+    @property
+    def late_steps(self) -> int:
+        """The second half, by which an allocator should have settled."""
+        return self.steps // 2
+
+    @property
+    def settling(self) -> list[str]:
+        """The workloads to compare policies on. One that empties the cache leaves a policy nothing to do."""
+        return [name for name in self.workloads if name != "empty_cache"] or self.workloads
+
+    @property
+    def source(self) -> str:
+        return "simulator" if self.simulated else "real card"
+
+
+class Table:
+    """Markdown, printed a row at a time since rows come slowly."""
+
+    def __init__(self, title: str, *headings: str) -> None:
+        print(f"\n### {title}\n")
+        self.row(*headings)
+        print("|---" + "|--:" * (len(headings) - 1) + "|")
+
+    def row(self, *cells: str) -> None:
+        print(f"| {' | '.join(cells)} |", flush=True)

@@ -1,0 +1,44 @@
+"""The smallest card on which each allocator finishes a workload's trace, found by bisection."""
+
+import ctypes
+import os
+from pathlib import Path
+
+import torch
+
+from lowtide._demo.contenders import CONTENDERS
+from suite import native
+from suite.run import Figures, Run, Table
+from suite.traces import trace_of
+from suite.worker import worker
+
+_PRECISION = 0.002
+
+
+def measure(run: Run) -> Figures:
+    library = native.with_c10(run.folder)
+    titles = (contender.title for contender in CONTENDERS)
+    table = Table(f"The smallest card, over the live peak ({run.source})", "Workload", *titles)
+    results: Figures = {}
+    for workload in run.workloads:
+        trace, results[workload] = trace_of(run, workload), {}
+        for contender in CONTENDERS:
+            with worker(contender, simulated=run.simulated) as call:
+                results[workload][contender.name] = call(_search, library, trace)
+        found = results[workload].values()
+        live = min((row["live"] for row in found if row), default=0)
+        table.row(workload, *(f"{row['card'] / live:.3f}" if row else "full" for row in found))
+    return results
+
+
+def _search(library: Path, trace: Path) -> dict[str, int] | None:
+    fits = ctypes.CDLL(str(library)).fits
+    fits.argtypes, fits.restype = (ctypes.c_char_p, ctypes.c_size_t), ctypes.c_bool
+    if not fits(os.fsencode(trace), torch.cuda.mem_get_info()[0]):
+        return None
+    live = min(torch.cuda.memory_stats()["requested_bytes.all.peak"], torch.cuda.max_memory_allocated())
+    too_small, enough = live, torch.cuda.max_memory_reserved()
+    while enough - too_small > _PRECISION * live:
+        card = (too_small + enough) // 2
+        too_small, enough = (too_small, card) if fits(os.fsencode(trace), card) else (card, enough)
+    return {"live": live, "card": enough}

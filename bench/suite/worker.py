@@ -1,0 +1,64 @@
+"""A fresh process under one allocator, in which the suite runs functions."""
+
+import multiprocessing
+import os
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager
+from typing import Any, TypeVar
+from unittest import mock
+
+from lowtide import _simulator
+from lowtide._demo.contenders import DEFAULT, EXPANDABLE, LOWTIDE, Contender
+
+UNTAGGED = Contender("untagged", "Lowtide, tagging off")
+ASYNC = Contender("async", "cudaMallocAsync", "backend:cudaMallocAsync")
+
+_T = TypeVar("_T")
+_BACKENDS = {DEFAULT: "native", EXPANDABLE: "native", ASYNC: "cudaMallocAsync"}
+
+
+def environment(contender: Contender, *, simulated: bool) -> dict[str, str]:
+    # Work then finishes by the count of operations alone, so the figures do not depend on the host's speed.
+    return {**contender.environment(simulated=simulated), "LOWTIDE_SIM_LAG_MS": "0"}
+
+
+@contextmanager
+def worker(contender: Contender, *, simulated: bool) -> Iterator[Callable[..., Any]]:
+    """Yields `call(function, *arguments)`.
+
+    On the simulator, workers are forked from one process that has imported PyTorch. That saves the import,
+    and gives all the same addresses and hash seeds, which would otherwise move times by a few percent.
+    """
+    context = multiprocessing.get_context("forkserver" if simulated else "spawn")
+    context.set_forkserver_preload(["suite.workloads", "transformers.modeling_utils"])
+    with ProcessPoolExecutor(1, context) as pool:
+
+        def call(function: Callable[..., _T], *arguments: object) -> _T:
+            return pool.submit(function, *arguments).result()
+
+        inherited = environment(DEFAULT if simulated else contender, simulated=simulated)
+        with mock.patch.dict(os.environ, inherited, clear=True):
+            call(_take_on, contender)
+        yield call
+
+
+def _take_on(contender: Contender) -> None:
+    import torch
+
+    import lowtide
+
+    if contender in (LOWTIDE, UNTAGGED):
+        lowtide.install(tagging=contender == LOWTIDE)
+    elif contender == EXPANDABLE:
+        torch._C._accelerator_setAllocatorSettings(contender.pytorch_settings)
+    torch.backends.cudnn.enabled = not _simulator.active()
+    # cuDNN's attention builds a plan for each new length, which would drown the allocator's share of a step.
+    torch.backends.cuda.enable_cudnn_sdp(False)
+
+    torch.empty(1, device="cuda")
+    backend = torch.cuda.get_allocator_backend()
+    expands = backend == "native" and torch.cuda.memory_snapshot()[0]["is_expandable"]
+    if (backend, expands) != (_BACKENDS.get(contender, "lowtide"), contender == EXPANDABLE):
+        raise RuntimeError(f"The allocator in use is not {contender.title}.")
+    torch.cuda.empty_cache()
