@@ -78,8 +78,6 @@ int lowtide_acquire_owner(const char* name, size_t length) {
 
 void lowtide_release_owner(uint32_t owner) { books::owners().release(OwnerId{owner}); }
 
-void lowtide_count_call() { books::clock().on_call(); }
-void lowtide_count_optimizer_step() { books::clock().on_optimizer_step(); }
 void lowtide_count_manual_step(const int64_t* number) {
   books::clock().on_manual_step(number != nullptr ? std::optional(*number) : std::nullopt);
 }

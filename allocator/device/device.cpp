@@ -57,13 +57,7 @@ inline Block* Device::take_pooled(const Request& request) {
       return take_from(*pool, identify(request.stream), size);
   }
   Arena& arena = *arenas_[scale_index(size)];
-  Lane& lane = arena.lane(identify(request.stream));
-  // Deferred blocks are otherwise looked at only on a miss. But a prefetching stream asks for the same size
-  // again and again, and should get its own block back rather than cut up a larger one each time.
-  if (lane.deferred_size == size) [[unlikely]] {
-    collect_deferred();
-  }
-  return arena.take(lane, size);
+  return arena.take(arena.lane(identify(request.stream)), size);
 }
 
 Address Device::admit(Block* block, const Request& request) noexcept {
@@ -99,7 +93,8 @@ void Device::retire(Block* block) noexcept {
   }
 }
 
-Address Device::allocate_pooled(const Request& request) {
+// Flattened, a hit or a free is one call with no spills between the layers.
+[[gnu::flatten]] Address Device::allocate_pooled(const Request& request) {
   const Lock lock(mutex_);
   Block* block = take_pooled(request);
   return block != nullptr ? admit(block, request) : Address::kNull;
@@ -117,7 +112,7 @@ Address Device::allocate(const Request& request) {
   return Address::kNull;
 }
 
-bool Device::free(Address address) noexcept {
+[[gnu::flatten]] bool Device::free(Address address) noexcept {
   const Lock lock(mutex_);
   Block* block = blocks_.find(address);
   if (block == nullptr || block->state != BlockState::kLive) return false;
@@ -135,13 +130,11 @@ bool Device::record_stream(Address address, driver::Gpu& gpu, StreamHandle strea
   return true;
 }
 
-void Device::defer(Block* block) noexcept {
+[[gnu::noinline]] void Device::defer(Block* block) noexcept {
   block->state = BlockState::kDeferred;
   block->freed_in = fences_.now();
-  block->lane->deferred_size = block->size;
-  // Looking at earlier ones here keeps their number, and the events', in step with the card.
-  succeeds([&] { collect_deferred(); });
   deferred_.defer(block->address, fences_.now(), /*may_record=*/!pools_.is_capturing());
+  pool_finished();
 }
 
 void Device::collect_deferred() {
@@ -152,11 +145,10 @@ void Device::collect_deferred() {
 }
 
 void Device::pool_finished() noexcept {
-  for (const Address address : deferred_.take_finished()) {
+  deferred_.take_finished([&](Address address) {
     Block* block = blocks_.find(address);
-    if (block->lane->deferred_size == block->size) block->lane->deferred_size = 0;
     pool(block, block->freed_in);
-  }
+  });
 }
 
 // The lock stays held, so that afterwards everything that is not live really is idle.

@@ -20,8 +20,7 @@ struct Lane {
 
   Layout& layout;
   const StreamId stream;
-  size_t blocks_out = 0;     // live or deferred
-  size_t deferred_size = 0;  // of the block deferred last, until it returns
+  size_t blocks_out = 0;  // live or deferred
   SizeClasses free;
 };
 

@@ -33,6 +33,8 @@ bool DeferredFrees::mark(Address block, const Use& use, PerDevice& device) {
   const bool reachable = identify(use.handle) == use.id;
   // An event recorded into a capture never finishes.
   if (reachable && driver::is_capturing(use.handle)) return false;
+  // Looking at earlier ones here keeps their number, and the events', in step with the card.
+  succeeds([&] { poll(device); });
   driver::Event event = device.events.record([&](driver::Event unrecorded) {
     // Where the handle means another thread's stream, only the whole context covers it.
     reachable ? driver::record_on_stream(unrecorded, use.handle)
@@ -62,8 +64,6 @@ void DeferredFrees::poll(PerDevice& device) {
     entry = queue.empty() ? device.queues.erase(entry) : std::next(entry);
   }
 }
-
-std::vector<Address> DeferredFrees::take_finished() { return std::exchange(finished_, {}); }
 
 void DeferredFrees::synchronize() {
   for (auto& [gpu, device] : devices_) {

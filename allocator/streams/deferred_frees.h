@@ -23,7 +23,11 @@ class DeferredFrees {
 
   // Finds the blocks whose events have all finished, without blocking.
   void poll();
-  std::vector<Address> take_finished();
+  template <class Visit>
+  void take_finished(const Visit& visit) {
+    for (const Address block : finished_) visit(block);
+    finished_.clear();
+  }
 
   // Blocks until every device that a deferred block waits for is idle.
   void synchronize();
@@ -51,7 +55,7 @@ class DeferredFrees {
     EventPool events;
   };
 
-  static bool mark(Address block, const Use& use, PerDevice& device);
+  bool mark(Address block, const Use& use, PerDevice& device);
   void poll(PerDevice& device);
   void one_use_ended(Address block);
 

@@ -11,7 +11,7 @@ from lowtide._demo.contenders import CONTENDERS, DEFAULT, EXPANDABLE, LOWTIDE
 from suite import native
 from suite.run import Figures, Run, Table
 from suite.traces import trace_of
-from suite.worker import worker
+from suite.worker import run_under
 
 _ROUNDS = 3
 _TRACES = ("gpt2", "bert", "multi_scale")
@@ -22,9 +22,9 @@ def measure(run: Run) -> Figures:
     traces = [trace_of(run, workload) for workload in _TRACES if workload in run.workloads]
     best: dict[str, dict[str, float]] = collections.defaultdict(dict)
     for contender in CONTENDERS * _ROUNDS:
-        with worker(contender, simulated=run.simulated) as call:
-            for case, nanoseconds in call(_run_benchmarks, library, traces).items():
-                best[case][contender.name] = min(nanoseconds, best[case].get(contender.name, nanoseconds))
+        times = run_under(contender, _run_benchmarks, library, traces, simulated=run.simulated)
+        for case, nanoseconds in times.items():
+            best[case][contender.name] = min(nanoseconds, best[case].get(contender.name, nanoseconds))
 
     titles = (contender.title for contender in CONTENDERS)
     table = Table(f"Nanoseconds for an allocation and its free ({run.source})", "Case", *titles, "Speed-up")

@@ -1,7 +1,8 @@
 """The host's time for a training step under each allocator, on the simulator, where kernels cost nothing.
 
-The differences are smaller than a shared machine's drift. So all contenders train at once, on one core, and
-take turns at the same few steps; the figure is the median of the ratios within a round.
+The differences are smaller than a shared machine's drift. So in each round all contenders run the same few
+steps at once on one core, where the scheduler interleaves them, and each is charged its own processor time.
+The figure is the median of the rounds' ratios.
 """
 
 import gc
@@ -10,8 +11,9 @@ import os
 import random
 import statistics
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
+from typing import Any
 
 from lowtide._demo.contenders import DEFAULT, EXPANDABLE, LOWTIDE
 from suite.run import Figures, Run, Table
@@ -33,7 +35,7 @@ def measure(run: Run) -> Figures:
     )
     results = {}
     for workload in run.workloads:
-        default, *others = _take_turns(run, workload)
+        default, *others = _rounds(run, workload)
         results[workload] = row = {"rounds": len(default), "default_ms": 1e3 * statistics.median(default)}
         for contender, times in zip(rivals, others, strict=True):
             row[contender.name] = _median(
@@ -44,17 +46,22 @@ def measure(run: Run) -> Figures:
     return results
 
 
-def _take_turns(run: Run, workload: str) -> list[list[float]]:
+def _rounds(run: Run, workload: str) -> list[list[float]]:
     """Seconds for a step in each round, for each contender."""
     with ExitStack() as stack:
-        turns = [(stack.enter_context(worker(each, simulated=True)), []) for each in _CONTENDERS]
-        for call, _ in turns:
-            call(_warm_up, workload, run.steps - run.late_steps)
-        shuffler, end = random.Random(0), time.monotonic() + _SECONDS_A_STEP * run.steps
+        workers = [stack.enter_context(worker(each, simulated=True)) for each in _CONTENDERS]
+
+        def in_all(function: Callable[..., Any], *arguments: object) -> list[Any]:
+            started = {
+                each: each.submit(function, *arguments) for each in random.sample(workers, len(workers))
+            }
+            return [started[each].result() for each in workers]
+
+        in_all(_warm_up, workload, run.steps - run.late_steps)
+        rounds, end = [], time.monotonic() + _SECONDS_A_STEP * run.steps
         while time.monotonic() < end:
-            for call, times in shuffler.sample(turns, len(turns)):
-                times.append(call(_turn))
-    return [times for _, times in turns]
+            rounds.append(in_all(_turn))
+    return [list(times) for times in zip(*rounds, strict=True)]
 
 
 def _median(values: list[float]) -> dict[str, float]:
@@ -66,11 +73,13 @@ def _median(values: list[float]) -> dict[str, float]:
 
 def _warm_up(workload: str, steps: int) -> None:
     global _steps
-    os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
     _steps = WORKLOADS[workload](random.Random(0))
     for _ in itertools.islice(_steps, steps):
         pass
     gc.freeze()  # A full collection of all that was imported would land in some turns only.
+    core = max(os.sched_getaffinity(0))
+    for thread in os.listdir("/proc/self/task"):
+        os.sched_setaffinity(int(thread), {core})
 
 
 def _turn() -> float:

@@ -1,4 +1,4 @@
-"""jemalloc as a baseline for placement, on the same traces. It holds 2 MiB pages, the least that CUDA maps."""
+"""jemalloc as a placement baseline, on the same traces. It holds 2 MiB pages, the least that CUDA maps."""
 
 import itertools
 import json

@@ -10,7 +10,7 @@ import torch
 from lowtide._demo.contenders import CONTENDERS, Contender
 from suite import driver_work
 from suite.run import Figures, Run, Table
-from suite.worker import ASYNC, worker
+from suite.worker import ASYNC, run_under
 from suite.workloads import WORKLOADS
 
 _COLUMNS = {
@@ -52,10 +52,7 @@ def measure(run: Run) -> Figures:
 
 def _compare(run: Run, workload: str, contenders: tuple[Contender, ...]) -> Figures:
     """A row is None where the card was too small."""
-    rows = {}
-    for contender in contenders:
-        with worker(contender, simulated=run.simulated) as call:
-            rows[contender.name] = call(_train, run, workload)
+    rows = {each.name: run_under(each, _train, run, workload, simulated=run.simulated) for each in contenders}
     finished = [row for row in rows.values() if row]
     # One denominator for all, and the smallest: an allocator that frees late counts more bytes as live.
     live = [min(step) for step in zip(*(row["live"] for row in finished), strict=True)]

@@ -10,7 +10,7 @@ from lowtide._demo.contenders import CONTENDERS
 from suite import native
 from suite.run import Figures, Run, Table
 from suite.traces import trace_of
-from suite.worker import worker
+from suite.worker import run_under
 
 _PRECISION = 0.002
 
@@ -21,10 +21,11 @@ def measure(run: Run) -> Figures:
     table = Table(f"The smallest card, over the live peak ({run.source})", "Workload", *titles)
     results: Figures = {}
     for workload in run.workloads:
-        trace, results[workload] = trace_of(run, workload), {}
-        for contender in CONTENDERS:
-            with worker(contender, simulated=run.simulated) as call:
-                results[workload][contender.name] = call(_search, library, trace)
+        trace = trace_of(run, workload)
+        results[workload] = {
+            each.name: run_under(each, _search, library, trace, simulated=run.simulated)
+            for each in CONTENDERS
+        }
         found = results[workload].values()
         live = min((row["live"] for row in found if row), default=0)
         table.row(workload, *(f"{row['card'] / live:.3f}" if row else "full" for row in found))

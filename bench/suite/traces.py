@@ -15,7 +15,7 @@ import torch
 from lowtide._demo.contenders import EXPANDABLE
 from suite import workloads
 from suite.run import Run
-from suite.worker import worker
+from suite.worker import run_under
 
 _EVENT = struct.Struct("=HHIQ")
 
@@ -33,8 +33,9 @@ def trace_of(run: Run, workload: str) -> Path:
     file = run.folder / "traces" / hashlib.sha256(repr(sources).encode()).hexdigest()[:12] / f"{workload}.bin"
     if not file.exists():
         file.parent.mkdir(parents=True, exist_ok=True)
-        with worker(EXPANDABLE, simulated=True) as call:
-            file.with_suffix(".part").write_bytes(call(_record, workload, run.steps))
+        file.with_suffix(".part").write_bytes(
+            run_under(EXPANDABLE, _record, workload, run.steps, simulated=True)
+        )
         file.with_suffix(".part").rename(file)
     return file
 

@@ -3,9 +3,9 @@
 import multiprocessing
 import os
 from collections.abc import Callable, Iterator
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import Executor, ProcessPoolExecutor
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import TypeVar
 from unittest import mock
 
 from lowtide import _simulator
@@ -20,27 +20,27 @@ _BACKENDS = {DEFAULT: "native", EXPANDABLE: "native", ASYNC: "cudaMallocAsync"}
 
 def environment(contender: Contender, *, simulated: bool) -> dict[str, str]:
     # Work then finishes by the count of operations alone, so the figures do not depend on the host's speed.
-    return {**contender.environment(simulated=simulated), "LOWTIDE_SIM_LAG_MS": "0"}
+    repeatable = {"LOWTIDE_SIM_LAG_MS": "0"}
+    quiet = {"TRANSFORMERS_VERBOSITY": "error", "PYTHONWARNINGS": "ignore::FutureWarning"}
+    return {**contender.environment(simulated=simulated), **repeatable, **quiet}
 
 
 @contextmanager
-def worker(contender: Contender, *, simulated: bool) -> Iterator[Callable[..., Any]]:
-    """Yields `call(function, *arguments)`.
-
-    On the simulator, workers are forked from one process that has imported PyTorch. That saves the import,
-    and gives all the same addresses and hash seeds, which would otherwise move times by a few percent.
-    """
+def worker(contender: Contender, *, simulated: bool) -> Iterator[Executor]:
+    """On the simulator, workers are forked from one process that has imported PyTorch. That saves the import,
+    and gives all the same addresses and hash seeds, which would otherwise move times by a few percent."""
     context = multiprocessing.get_context("forkserver" if simulated else "spawn")
     context.set_forkserver_preload(["suite.workloads", "transformers.modeling_utils"])
-    with ProcessPoolExecutor(1, context) as pool:
-
-        def call(function: Callable[..., _T], *arguments: object) -> _T:
-            return pool.submit(function, *arguments).result()
-
+    with ProcessPoolExecutor(1, context) as process:
         inherited = environment(DEFAULT if simulated else contender, simulated=simulated)
         with mock.patch.dict(os.environ, inherited, clear=True):
-            call(_take_on, contender)
-        yield call
+            process.submit(_take_on, contender).result()
+        yield process
+
+
+def run_under(contender: Contender, function: Callable[..., _T], *arguments: object, simulated: bool) -> _T:
+    with worker(contender, simulated=simulated) as process:
+        return process.submit(function, *arguments).result()
 
 
 def _take_on(contender: Contender) -> None:

@@ -11,7 +11,12 @@ add_executable(lowtide_core_tests
   streams_test.cpp
   watermark_test.cpp
 )
-# Linked to the simulator, a test finds it when the core opens libcuda.so.1.
-target_link_libraries(lowtide_core_tests PRIVATE lowtide lowtide_simulator GTest::gtest_main Threads::Threads)
-target_compile_options(lowtide_core_tests PRIVATE -Wno-missing-field-initializers)
-gtest_discover_tests(lowtide_core_tests DISCOVERY_MODE PRE_TEST)
+# It replaces operator new, so it is a program of its own.
+add_executable(lowtide_hit_tests hit_test.cpp)
+
+foreach(tests lowtide_core_tests lowtide_hit_tests)
+  # Linked to the simulator, a test finds it when the core opens libcuda.so.1.
+  target_link_libraries(${tests} PRIVATE lowtide lowtide_simulator GTest::gtest_main Threads::Threads)
+  target_compile_options(${tests} PRIVATE -Wno-missing-field-initializers)
+  gtest_discover_tests(${tests} DISCOVERY_MODE PRE_TEST)
+endforeach()

@@ -14,6 +14,9 @@ void read(Address block, size_t bytes, StreamHandle reader, StreamHandle after =
   lowtide_sim_touch(0, reader, pointer_to(block), bytes, 0);
 }
 
+// A hit never asks the driver whether a recorded block has come free. A miss does.
+void miss(Card& card) { card.use(8 * kMiB); }
+
 void take_turns(Card& card, StreamHandle side, int steps) {
   for (int turn = 0; turn < 2 * steps; ++turn) {
     const size_t bytes = (turn % 2 == 0 ? 60 : 40) * kMiB;
@@ -40,10 +43,25 @@ TEST_F(StreamsTest, ARecordedBlockWaitsForWorkQueuedUntilTheFree) {
   lowtide_sim_finish();
   read(block, kKiB, reader);
   card->free(block);
+  miss(card);
   EXPECT_NE(card.use(kKiB), block);
-  EXPECT_EQ(card->statistics().all.active_blocks.current(), 2);
+  EXPECT_EQ(card->statistics().all.active_blocks.current(), 3);
   lowtide_sim_finish();
+  miss(card);
   EXPECT_EQ(card.use(kKiB), block);
+}
+
+TEST_F(StreamsTest, RecordedBlocksComeBackWithoutAMiss) {
+  Card card({.lag = 10});
+  StreamHandle reader = new_stream();
+  for (int batch = 0; batch < 1000; ++batch) {
+    const Address block = card.use(kKiB);
+    read(block, kKiB, reader);
+    card->record_stream(block, card.gpu(), reader);
+    card->free(block);
+  }
+  EXPECT_LE(card->statistics().all.active_blocks.peak(), 10);
+  EXPECT_LE(lowtide_sim_events(), 10);
 }
 
 TEST_F(StreamsTest, LendingWaitsForReadersThatWereNeverRecorded) {
@@ -82,6 +100,7 @@ TEST_F(StreamsTest, ThePerThreadHandleIsADifferentStreamOnEachThread) {
     card->record_stream(shared, card.gpu(), kPerThread);
   }).join();
   card->free(shared);
+  miss(card);
   EXPECT_NE(card.use(kKiB), shared);
 }
 
@@ -94,9 +113,11 @@ TEST_F(StreamsTest, AStreamOfAnotherDeviceIsAwaitedInItsOwnContext) {
   card->record_stream(block, other, reader);
   card->free(block);
   lowtide_sim_finish();
+  miss(card);
   EXPECT_NE(card.use(kKiB), block);
   lowtide_sim_unblock(reader);
   lowtide_sim_finish();
+  miss(card);
   EXPECT_EQ(card.use(kKiB), block);
   EXPECT_TRUE(card.closes_cleanly());
 }

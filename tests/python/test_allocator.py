@@ -80,6 +80,7 @@ def test_record_stream_holds_a_block_until_its_reader_is_done():
     with cuda.stream(side):
         assert (early := stamp(block(0.5), 2)).data_ptr() != address
         cuda.synchronize()
+        block(64)  # a miss, which looks at the readers
         assert block(0.5).data_ptr() == address
     assert intact(sink, 1)
     assert intact(early, 2)

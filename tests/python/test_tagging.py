@@ -154,6 +154,24 @@ def test_an_exception_leaves_no_label_behind(exception):
     assert held()["(none)", "other"] == before + tensor.nbytes
 
 
+def test_a_borrowed_module_is_named_and_does_not_hide_an_interruption():
+    borrowed, kept = nn.ReLU(), []
+
+    class Borrows(nn.Module):
+        def forward(self, x, interrupted=False):
+            kept.append(borrowed(x))
+            if interrupted:
+                raise KeyboardInterrupt
+
+    model = Borrows()
+    model(block(1))
+    with pytest.raises(KeyboardInterrupt):
+        model(block(1), interrupted=True)
+    model(block(1))
+    kept.append(block(1))
+    assert held() == {("ReLU", "forward"): 3 * MIB, ("(none)", "other"): MIB}
+
+
 def test_scopes():
     @lowtide.scope("decorated")
     def one():

@@ -24,8 +24,13 @@ class ForwardLog {
 
   Label label_of(uint64_t node) const {
     const std::lock_guard lock(mutex_);
-    const auto later = std::partition_point(changes_.begin(), changes_.end(),
-                                            [&](const Change& change) { return change.first_node <= node; });
+    const auto is_earlier = [&](const Change& change) { return change.first_node <= node; };
+    // The node is nearly always among the newest, and bisecting the whole log would miss the cache each time.
+    size_t newest = std::min<size_t>(64, changes_.size());
+    while (newest < changes_.size() && !is_earlier(changes_[changes_.size() - newest]))
+      newest = std::min(4 * newest, changes_.size());
+    const auto later =
+        std::partition_point(changes_.end() - static_cast<ptrdiff_t>(newest), changes_.end(), is_earlier);
     return later == changes_.begin() ? Label{} : std::prev(later)->label;
   }
 

@@ -3,7 +3,6 @@
 #include <ATen/SequenceNumber.h>
 #include <ATen/record_function.h>
 
-#include "accounting/label_stack.h"
 #include "adapter/forward_log.h"
 #include "adapter/torch_versions.h"
 #include "driver/error.h"
@@ -59,43 +58,24 @@ Label current_label() {
   return node ? backward_label(*node) : inside;
 }
 
-// What the Python package's hooks call, with the GIL held. None of them blocks.
-#pragma GCC visibility push(default)
-extern "C" {
+void set_tagging(bool on) { tagging = on; }
 
-void lowtide_adapter_set_tagging(int on) { tagging = on != 0; }
+void enter(Kind kind, OwnerId owner) noexcept {
+  label_stack::push(kind, owner);
+  log_label();
+}
 
-// Returns 1 if the program itself calls the module, rather than another module or a backward pass.
-int lowtide_adapter_enter_module(uint32_t owner) {
+void leave(Kind kind, OwnerId owner) noexcept {
+  label_stack::pop(kind, owner);
+  log_label();
+}
+
+bool enter_module(OwnerId owner) noexcept {
   const bool is_outermost = !label_stack::is_inside(Kind::kModule);
-  label_stack::push(Kind::kModule, OwnerId{owner});
-  log_label();
-  return is_outermost && !torch::autograd::get_current_node() ? 1 : 0;
+  enter(Kind::kModule, owner);
+  return is_outermost && !torch::autograd::get_current_node();
 }
 
-void lowtide_adapter_leave_module(uint32_t owner) {
-  label_stack::pop(Kind::kModule, OwnerId{owner});
-  log_label();
-}
-
-void lowtide_adapter_enter(uint8_t kind, uint32_t owner) {
-  label_stack::push(Kind{kind}, OwnerId{owner});
-  log_label();
-}
-
-void lowtide_adapter_leave(uint8_t kind, uint32_t owner) {
-  label_stack::pop(Kind{kind}, OwnerId{owner});
-  log_label();
-}
-
-void lowtide_adapter_leave_all(uint8_t kind) { label_stack::remove_all(Kind{kind}); }
-int lowtide_adapter_is_inside(uint8_t kind) { return label_stack::is_inside(Kind{kind}) ? 1 : 0; }
-uint32_t lowtide_adapter_current_owner() { return static_cast<uint32_t>(label_stack::current().owner); }
-
-// Since this was last asked.
-int lowtide_adapter_backward_has_run() { return backward_has_run.exchange(false) ? 1 : 0; }
-
-}  // extern "C"
-#pragma GCC visibility pop
+bool backward_has_run_since_asked() { return backward_has_run.exchange(false); }
 
 }  // namespace lowtide::adapter

@@ -12,7 +12,7 @@ class _Budget:
     warned_at: dict[int, int] = field(default_factory=dict)  # by device
 
 
-_budgets: dict[str, _Budget] = {}
+by_pattern: dict[str, _Budget] = {}
 
 
 def budget(pattern: str, size: int | str | None) -> None:
@@ -24,14 +24,14 @@ def budget(pattern: str, size: int | str | None) -> None:
     if not isinstance(pattern, str):
         raise TypeError(f'A budget\'s pattern is text, such as "*.decoder", not {type(pattern).__name__}')
     if size is None:
-        _budgets.pop(pattern, None)
+        by_pattern.pop(pattern, None)
     else:
-        _budgets[pattern] = _Budget(_core.parse_size(size, "A budget's size"))
+        by_pattern[pattern] = _Budget(_core.parse_size(size, "A budget's size"))
 
 
 def newly_exceeded() -> list[str]:
     messages = []
-    for pattern, limit in list(_budgets.items()):
+    for pattern, limit in list(by_pattern.items()):
         for held in _core.ask("held_by", _core.c_text(pattern))["devices"]:
             if held["bytes"] > limit.size and held["bytes"] >= 2 * limit.warned_at.get(held["device"], 0):
                 limit.warned_at[held["device"]] = held["bytes"]

@@ -31,7 +31,8 @@ def on_iteration() -> None:
     global _ticks
     sites.raise_if_interrupted()
     _ticks += 1
-    if not _lock.acquire(blocking=False):
+    is_due = _ticks >= _next_review or window is not None or budgets.by_pattern
+    if not is_due or not _lock.acquire(blocking=False):
         return
     try:
         messages = budgets.newly_exceeded()

@@ -7,6 +7,7 @@ one switches accounting off; only the listeners' own warnings may reach the prog
 import functools
 import sys
 from collections.abc import Callable
+from types import FrameType, ModuleType
 from typing import Any
 
 import torch
@@ -16,10 +17,9 @@ from torch.nn.modules import module as torch_module
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from lowtide import _frames
 from lowtide._tagging import iterations, manual, names, native, optimizer_state
 from lowtide._tagging.names import entries
-from lowtide._tagging.native import Kind
+from lowtide._tagging.native import CLOSURE, MODULE, NO_OWNER, OPTIMIZER
 
 _Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 _CALLERS = (torch_module.__file__, sys.modules[Optimizer.__module__].__file__, __file__)
@@ -32,8 +32,8 @@ _leave_module: Callable[[int], int]
 def register() -> None:
     global _enter_module, _leave_module
     assert native.adapter is not None
-    _enter_module = native.adapter.lowtide_adapter_enter_module
-    _leave_module = native.adapter.lowtide_adapter_leave_module
+    _enter_module = native.adapter.enter_module
+    _leave_module = native.adapter.leave_module
     native.on_switch_off.append(entries.clear)
     manual._is_compiling = is_dynamo_compiling
     hooks = (_before_forward, _after_forward, _before_step, _after_step, _count_skipped_step)
@@ -67,10 +67,15 @@ def _before_forward(module: nn.Module, _arguments: object) -> None:
     try:
         entry = entries.get(id(module))
         if entry is None or entry.is_root:
-            if native.adapter is None:
+            if (adapter := native.adapter) is None:
                 return
-            _leave_what_was_interrupted(modules=1, steps=0)
-            entry = entry or names.name_new(module, native.adapter.lowtide_adapter_current_owner())
+            caller = adapter.current_owner()
+            # Some models call modules that are not their own. Such a call need be checked only once.
+            if not (caller and entry and entry.last_caller == caller):
+                _leave_what_was_interrupted(adapter, modules=1, steps=0)
+                entry = entry or names.name_new(module, adapter.current_owner())
+                if entry and entry.is_root:
+                    entry.last_caller = caller if adapter.is_inside(MODULE) else NO_OWNER
         if not (entry and _enter_module(entry.owner) and iterations.on_outermost_call(module)):
             return
     except Exception as error:
@@ -88,11 +93,11 @@ def _after_forward(module: nn.Module, _arguments: object, _output: object) -> No
 def _before_step(
     _optimizer: Optimizer, arguments: tuple[Any, ...], keywords: dict[str, Any]
 ) -> _Arguments | None:
-    if is_dynamo_compiling() or native.adapter is None:
+    if is_dynamo_compiling() or (adapter := native.adapter) is None:
         return None
     try:
-        _leave_what_was_interrupted(modules=0, steps=1)
-        native.enter(Kind.OPTIMIZER)
+        _leave_what_was_interrupted(adapter, modules=0, steps=1)
+        adapter.enter(OPTIMIZER, NO_OWNER)
         # Lightning and L-BFGS run the whole of forward and backward inside the step.
         if callable(keywords.get("closure")):
             return arguments, {**keywords, "closure": _Closure(keywords["closure"])}
@@ -104,12 +109,12 @@ def _before_step(
 
 
 def _after_step(optimizer: Optimizer, _arguments: object, _keywords: object) -> None:
-    if is_dynamo_compiling() or native.adapter is None:
+    if is_dynamo_compiling() or (adapter := native.adapter) is None:
         return
     try:
-        native.leave(Kind.OPTIMIZER)
+        adapter.leave(OPTIMIZER, NO_OWNER)
         optimizer_state.assign_new(optimizer)
-        if native.is_inside(Kind.OPTIMIZER) or not iterations.on_optimizer_step(optimizer):
+        if adapter.is_inside(OPTIMIZER) or not iterations.on_optimizer_step(optimizer):
             return
     except Exception as error:
         return native.switch_off(error)
@@ -128,27 +133,31 @@ class _Closure:
     def __call__(self, *arguments: object, **keywords: object) -> object:
         if is_dynamo_compiling():
             return self.__wrapped__(*arguments, **keywords)
-        native.enter(Kind.CLOSURE)
+        native.enter(CLOSURE)
         try:
             return self.__wrapped__(*arguments, **keywords)
         finally:
-            native.leave(Kind.CLOSURE)
+            native.leave(CLOSURE)
 
     def __getattr__(self, name: str) -> object:
         return getattr(self.__dict__.get("__wrapped__"), name)
 
 
-def _leave_what_was_interrupted(modules: int, steps: int) -> None:
+def _leave_what_was_interrupted(adapter: ModuleType, modules: int, steps: int) -> None:
     """Ctrl-C skips a module's last hook, and any exception an optimizer's. The Python stack knows what is
     really running; `modules` and `steps` are the calls on it that are only now starting."""
-    for kind, function, starting in (
-        (Kind.MODULE, "_call_impl", modules),
-        (Kind.OPTIMIZER, "wrapper", steps),
-    ):
-        if native.is_inside(kind):
-            codes = (frame.f_code for frame in _frames.outward(sys._getframe()))
-            if sum(code.co_name == function and code.co_filename in _CALLERS for code in codes) <= starting:
-                native.leave_all(kind)
+    if adapter.is_inside(MODULE) and not _has_more_calls("_call_impl", than=modules):
+        adapter.leave_all(MODULE)
+    if adapter.is_inside(OPTIMIZER) and not _has_more_calls("wrapper", than=steps):
+        adapter.leave_all(OPTIMIZER)
+
+
+def _has_more_calls(function: str, than: int) -> bool:
+    frame: FrameType | None = sys._getframe(3)  # past the hook
+    while frame is not None and than >= 0:
+        code, frame = frame.f_code, frame.f_back
+        than -= code.co_name == function and code.co_filename in _CALLERS
+    return than < 0
 
 
 def _hide_from_compile_warning() -> None:

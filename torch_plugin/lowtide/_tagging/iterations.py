@@ -9,7 +9,6 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from lowtide import _core
 from lowtide._tagging import native
 
 _T = TypeVar("_T")
@@ -60,10 +59,12 @@ def on_outermost_call(module: nn.Module) -> bool:
         _model_has_parameters = has_parameters
     else:
         _model.takes_turn(module)
-    if _step_was_skipped(module):
-        _core.library().lowtide_count_optimizer_step()
+    if (adapter := native.adapter) is None:
+        return False
+    if adapter.backward_has_run() and _step_was_skipped(module):
+        adapter.count_optimizer_step()
     _optimizers_stepped = 0
-    _core.library().lowtide_count_call()
+    adapter.count_call()
     return True
 
 
@@ -75,7 +76,8 @@ def on_optimizer_step(optimizer: Optimizer) -> bool:
     if not _optimizer.takes_turn(optimizer):
         _has_one_optimizer = False
         return False
-    _core.library().lowtide_count_optimizer_step()
+    if native.adapter is not None:
+        native.adapter.count_optimizer_step()
     return True
 
 
@@ -86,8 +88,7 @@ def notify() -> None:
 
 def _step_was_skipped(model: nn.Module) -> bool:
     """A backward pass whose gradients were dropped, with no step, still ended an iteration."""
-    backward_has_run = native.adapter is not None and native.adapter.lowtide_adapter_backward_has_run()
-    if not backward_has_run or _optimizers_stepped or not _has_one_optimizer:
+    if _optimizers_stepped or not _has_one_optimizer:
         return False
     if (optimizer := _optimizer.get()) is not None:
         trained = [parameter for group in optimizer.param_groups for parameter in group["params"]]

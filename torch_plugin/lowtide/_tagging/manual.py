@@ -9,7 +9,6 @@ from typing import Any, TypeVar, cast
 
 from lowtide import _core
 from lowtide._tagging import native
-from lowtide._tagging.native import Kind
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -115,7 +114,7 @@ def _enter(entered: scope) -> None:
     try:
         if native.adapter is not None:
             entered._owners.append(owner := native.acquire_owner(entered._name))
-            native.enter(Kind.GROWING_SCOPE if entered._may_grow else Kind.SCOPE, owner)
+            native.enter(native.GROWING_SCOPE if entered._may_grow else native.SCOPE, owner)
     except Exception as error:
         native.switch_off(error)
 
@@ -123,5 +122,5 @@ def _enter(entered: scope) -> None:
 def _leave(entered: scope) -> None:
     if entered._owners:
         owner = entered._owners.pop()
-        native.leave(Kind.GROWING_SCOPE if entered._may_grow else Kind.SCOPE, owner)
+        native.leave(native.GROWING_SCOPE if entered._may_grow else native.SCOPE, owner)
         native.release_owner(owner)

@@ -2,9 +2,9 @@
 
 import contextlib
 import ctypes
-import enum
 import warnings
 from collections.abc import Callable
+from types import ModuleType
 
 from lowtide import _core
 from lowtide._text import shortened
@@ -13,26 +13,22 @@ NO_OWNER = 0
 _LONGEST_NAME = 16_384
 
 
-class Kind(enum.IntEnum):
-    """As in label_stack.h."""
+# What a thread can be inside of, as in label_stack.h. An enum's members are too slow to read in a hook.
+MODULE, SCOPE, GROWING_SCOPE, OPTIMIZER, CLOSURE = range(5)
 
-    MODULE = 0
-    SCOPE = 1
-    GROWING_SCOPE = 2
-    OPTIMIZER = 3
-    CLOSURE = 4
-
-
-# None while accounting is off. Its functions keep the GIL, since releasing it would cost more than they do.
-adapter: ctypes.PyDLL | None = None
+adapter: ModuleType | None = None  # the functions of hook_calls.cpp; None while accounting is off
 why_off = "Lowtide is not installed with tagging on"
 on_switch_off: list[Callable[[], None]] = []
 
 
 def switch_on(library: ctypes.CDLL) -> None:
     global adapter
-    adapter = ctypes.PyDLL(library._name, handle=library._handle)
-    adapter.lowtide_adapter_set_tagging(1)
+    calls = ModuleType("lowtide.adapter")
+    ctypes.PyDLL(library._name, handle=library._handle).lowtide_adapter_add_hook_calls(
+        ctypes.py_object(calls)
+    )
+    adapter = calls
+    adapter.set_tagging(1)
 
 
 def switch_off(fault: Exception | None) -> None:
@@ -42,7 +38,7 @@ def switch_off(fault: Exception | None) -> None:
     if library is None and "fault" in why_off:
         return
     if library is not None:
-        library.lowtide_adapter_set_tagging(0)
+        library.set_tagging(0)
     _core.library().lowtide_switch_accounting_off()
     for forget in on_switch_off:
         forget()
@@ -64,20 +60,11 @@ def release_owner(owner: int) -> None:
     _core.library().lowtide_release_owner(owner)
 
 
-def is_inside(kind: Kind) -> bool:
-    return adapter is not None and bool(adapter.lowtide_adapter_is_inside(kind))
-
-
-def enter(kind: Kind, owner: int = NO_OWNER) -> None:
+def enter(kind: int, owner: int = NO_OWNER) -> None:
     if adapter is not None:
-        adapter.lowtide_adapter_enter(kind, owner)
+        adapter.enter(kind, owner)
 
 
-def leave(kind: Kind, owner: int = NO_OWNER) -> None:
+def leave(kind: int, owner: int = NO_OWNER) -> None:
     if adapter is not None:
-        adapter.lowtide_adapter_leave(kind, owner)
-
-
-def leave_all(kind: Kind) -> None:
-    if adapter is not None:
-        adapter.lowtide_adapter_leave_all(kind)
+        adapter.leave(kind, owner)

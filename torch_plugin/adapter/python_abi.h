@@ -1,0 +1,31 @@
+// The little of CPython's stable ABI that the hooks need. It is declared here because many machines that
+// train have no Python.h, and one compiled adapter then serves every Python version.
+#pragma once
+
+#include <c10/util/python_stub.h>
+#include <sys/types.h>
+
+#pragma GCC visibility push(default)
+extern "C" {
+
+struct PyMethodDef {
+  const char* name;
+  PyObject* (*call)(PyObject* module, PyObject* const* arguments, ssize_t count);
+  int flags;
+  const char* documentation;
+};
+
+int PyModule_AddFunctions(PyObject* module, PyMethodDef* functions);
+long PyLong_AsLong(PyObject* number);
+PyObject* PyLong_FromLong(long number);
+PyObject* PyErr_Occurred();
+int PyErr_BadArgument();
+
+}  // extern "C"
+#pragma GCC visibility pop
+
+namespace lowtide::adapter {
+
+inline constexpr int kFastCall = 0x80;  // METH_FASTCALL
+
+}  // namespace lowtide::adapter
