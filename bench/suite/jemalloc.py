@@ -12,7 +12,7 @@ from suite.run import Figures, Run, Table
 from suite.traces import trace_of
 
 # Nothing may touch the memory, and no size may be sent to another arena.
-_REQUIRED = "junk:false,zero:false,oversize_threshold:0,cache_oblivious:false"
+_REQUIRED = "junk:false,zero:false,oversize_threshold:0"
 _DECAY = {"gives back at once": "dirty_decay_ms:0,muzzy_decay_ms:0", "keeps": "dirty_decay_ms:-1"}
 _PLACEMENT = (("retain:true", "retain:false"), ("lg_extent_max_active_fit:6", "lg_extent_max_active_fit:64"))
 
