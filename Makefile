@@ -1,18 +1,22 @@
 # make demo        compare Lowtide with PyTorch's allocators, on the GPU or else on the simulator
 # make test        the C++ and Python tests (or one half: test-core, test-python)
 # make bench       the figures of docs/benchmarks.md, on the GPU or else on the simulator
-# make lint        clang-format, clang-tidy, ruff and mypy
+# make sanitize    the C++ tests under the address, undefined-behaviour and thread sanitizers
+# make fuzz        libFuzzer on the core, the option parser and the readers, for FUZZ_SECONDS each
+# make breakages   break the core on purpose, and see the tests notice
+# make lint        clang-format, clang-tidy, ruff, mypy and the direction of includes
 # make check-versions   compile the adapter against the headers of each older PyTorch
 # make gpu-check   the checks that need a real card; installs nothing
 #
 # TORCH=2.11.0     a PyTorch version other than the newest
 # PYTHON=PATH      an environment to use as it is, instead of one that is set up here
 # PRESET=tsan      a preset of CMakePresets.json; sanitizer presets go with test-core
-# ARGS=...         passed to the demo, the benchmarks, pytest, check-versions or gpu-check
+# ARGS=...         passed to what the target runs
 
 PRESET ?= dev
 BUILD ?= build/$(PRESET)
 RELEASE_BUILD ?= build/release
+FUZZ_SECONDS ?= 300
 JOBS ?= $(shell nproc)
 # Each worker holds PyTorch twice, and there are too few tests to occupy more.
 PYTEST_JOBS ?= $(shell echo $$(( $(JOBS) < 8 ? $(JOBS) : 8 )))
@@ -34,7 +38,8 @@ build = $(call tools,$(1)) MAKEFLAGS=--no-print-directory cmake --build "$(2)" -
 # $(call staged,FOLDER): a prefix that makes the staged package and bench/ importable.
 staged = PYTHONPATH="$$(realpath "$(1)")/site:$(CURDIR)/bench$${PYTHONPATH:+:$$PYTHONPATH}"
 
-.PHONY: bench test test-core test-python demo gpu-check check-versions lint stage configure environment print-python
+.PHONY: bench breakages fuzz sanitize test test-core test-python
+.PHONY: demo gpu-check check-versions lint stage configure environment print-python
 .NOTPARALLEL:
 
 test: test-core test-python
@@ -44,8 +49,23 @@ test-core: configure
 	@$(call tools,$(python)) ctest --test-dir "$(BUILD)" -j $(JOBS) --output-on-failure --no-tests=error
 
 test-python: stage
+	@.ci/setup benchmarks
 	@$(call tools,$(python)) $(call staged,$(BUILD)) \
 	  "$(python)" -m pytest -n $(PYTEST_JOBS) --dist worksteal $(ARGS)
+
+sanitize:
+	@$(MAKE) --no-print-directory test-core PRESET=asan-ubsan BUILD=build/asan-ubsan
+	@$(MAKE) --no-print-directory test-core PRESET=tsan BUILD=build/tsan
+
+fuzz: stage
+	@.ci/setup fuzzers "$(python)"
+	@$(call configure,$(python),fuzz,build/fuzz)
+	@$(call build,$(python),build/fuzz,all)
+	@$(call staged,$(BUILD)) tests/fuzz/run build/fuzz "$(python)" $(FUZZ_SECONDS) $(ARGS)
+
+breakages: environment
+	@.ci/setup googletest
+	@$(call tools,$(python)) "$(python)" tests/breakages.py $(ARGS)
 
 demo: environment
 	@$(call configure,$(python),release,$(RELEASE_BUILD))
@@ -72,6 +92,7 @@ lint: stage
 	"$(python)" -m ruff check .
 	"$(python)" -m ruff format --check .
 	"$(python)" -m mypy
+	"$(python)" .ci/check_includes.py
 	@$(call staged,$(BUILD)) "$(python)" .ci/lint_cpp.py "$(BUILD)" --jobs $(JOBS)
 
 stage: configure

@@ -61,6 +61,9 @@ class Clock {
     manual_ = true;
   }
 
+  // Held across a fork, so that the child does not inherit it locked.
+  std::mutex& mutex() const { return mutex_; }
+
  private:
   // A longer jump is a resumed run, not time in which anything could have grown.
   static constexpr uint64_t kLongestStride = 10'000;

@@ -96,7 +96,9 @@ void ChunkMap::open_to(int peer) {
   if (std::find(readers_.begin(), readers_.end(), peer) == readers_.end()) readers_.push_back(peer);
   for (const auto& mapping : mapped_) {
     if (!driver::grant_access({mapping.first, chunk_size_}, peer)) {
-      throw DriverError("CUDA error: out of memory (cuMemSetAccess, while enabling peer access)");
+      throw DriverError(
+          "CUDA error: out of memory while enabling peer access "
+          "(cuMemSetAccess returned CUDA_ERROR_OUT_OF_MEMORY, 2)");
     }
   }
 }

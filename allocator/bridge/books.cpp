@@ -1,7 +1,5 @@
 #include "bridge/books.h"
 
-#include <pthread.h>
-
 #include "bridge/process.h"
 
 namespace lowtide::books {
@@ -31,12 +29,7 @@ Clock& clock() {
 }
 
 Owners& owners() {
-  static auto* const instance = [] {
-    const auto unlock = [] { owners().mutex().unlock(); };
-    auto* made = new Owners(forget_everywhere);
-    pthread_atfork([] { owners().mutex().lock(); }, unlock, unlock);
-    return made;
-  }();
+  static auto* const instance = new Owners(forget_everywhere);
   return *instance;
 }
 

@@ -33,11 +33,26 @@ Setup& setup() {
   return *instance;
 }
 
-// CUDA does not survive a fork, and another thread may have held a device's lock. The child forgets them all.
-void forget_devices() {
-  forked = true;
-  for (auto& device : devices) device = nullptr;
+// A child must not inherit a lock that is held. These are taken in the order in which threads nest them.
+void lock_for_fork() {
+  books::owners().mutex().lock();
+  setup().mutex.lock();
+  books::clock().mutex().lock();
 }
+
+void unlock_after_fork() {
+  books::clock().mutex().unlock();
+  setup().mutex.unlock();
+  books::owners().mutex().unlock();
+}
+
+// CUDA does not survive a fork, and another thread may have held a device's lock. The child forgets them all.
+void begin_child() {
+  for (auto& device : devices) forked = device.exchange(nullptr) != nullptr || forked;
+  unlock_after_fork();
+}
+
+[[maybe_unused]] const int fork_handlers = pthread_atfork(lock_for_fork, unlock_after_fork, begin_child);
 
 [[gnu::noinline]] Device& add_device(int ordinal) {
   if (forked)
@@ -54,7 +69,6 @@ void forget_devices() {
     if (!parsed.error.empty()) throw Error(parsed.error);
     setup().options = parsed.options;
   }
-  [[maybe_unused]] static const int registered = pthread_atfork(nullptr, nullptr, forget_devices);
   const Options& options = *setup().options;
   devices[ordinal] =
       new Device(*new driver::Gpu(ordinal), options, {}, options.tagging ? &books::clock() : nullptr);

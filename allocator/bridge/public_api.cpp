@@ -15,8 +15,13 @@ void configure(std::string_view options) {
 }
 
 void* allocate(size_t bytes, int device, StreamHandle stream) {
-  return bytes == 0 ? nullptr
-                    : pointer_to(process::allocate(device, {bytes, stream, label_stack::current()}));
+  constexpr size_t kAddressSpace = size_t{1} << 48;
+  if (bytes >= kAddressSpace) [[unlikely]] {
+    throw Error("Cannot allocate " + std::to_string(bytes) +
+                " bytes, which is more than an address can reach. Is it a negative size, or an overflow?");
+  }
+  if (bytes == 0) return process::device(device), nullptr;  // A bad device is still an error.
+  return pointer_to(process::allocate(device, {bytes, stream, label_stack::current()}));
 }
 
 bool free(void* block) noexcept {

@@ -42,19 +42,23 @@ void Device::trim(PoolId only) {
 
 // Tensors may outlive their pool, which then stays until they have gone. The lock may be released on the way.
 void Device::release_unused_pools(Lock& lock, PoolId only, bool with_borrowed) {
+  const auto is_unused = [&](const Pool& pool) {
+    return pool.uses == 0 && (only == PoolId{} || only == pool.id) && (with_borrowed || !pool.source);
+  };
+  // What may throw comes first. Borrowed segments stay with their arenas until nothing can lose them.
+  for (const auto& [id, pool] : pools_.all()) {
+    if (!is_unused(*pool) || pool->arenas[0] == nullptr || pool->unused_since > fences_.safe()) continue;
+    for (const auto& arena : pool->arenas) arena->release(arena->releasable(fences_.safe()));
+  }
+  // A source is listed even if it is owed nothing, so that its life too ends unlocked.
   std::vector<std::pair<std::shared_ptr<SegmentSource>, std::vector<Address>>> borrowed;
   for (auto entry = pools_.all().begin(); entry != pools_.all().end();) {
-    Pool& pool = *entry->second;
-    const bool is_unused =
-        pool.uses == 0 && (only == PoolId{} || only == pool.id) && (with_borrowed || !pool.source);
-    for (const auto& arena : pool.arenas) {
-      if (!is_unused || arena == nullptr || pool.unused_since > fences_.safe()) continue;
-      arena->release(arena->releasable(fences_.safe()));
-      if (pool.source) borrowed.emplace_back(pool.source, static_cast<FixedArena&>(*arena).take_given_up());
+    const Pool& pool = *entry->second;
+    for (size_t index = 0; is_unused(pool) && pool.source && index < pool.arenas.size(); ++index) {
+      auto* arena = static_cast<FixedArena*>(pool.arenas[index].get());
+      borrowed.emplace_back(pool.source, arena != nullptr ? arena->take_given_up() : std::vector<Address>());
     }
-    if (is_unused && pool.source)
-      borrowed.emplace_back(pool.source, std::vector<Address>());  // to end it unlocked
-    const bool is_over = is_unused && is_empty(pool.arenas) && entry->second.use_count() == 1;
+    const bool is_over = is_unused(pool) && is_empty(pool.arenas) && entry->second.use_count() == 1;
     entry = is_over ? pools_.all().erase(entry) : std::next(entry);
   }
   if (borrowed.empty()) return;

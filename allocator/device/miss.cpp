@@ -39,11 +39,11 @@ Block* Device::Miss::take_what_became_safe() {
   }
   device_.blocks_.reserve_one();
   if (pool_ != nullptr) return device_.take_from(*pool_, stream_id_, size_);
+  const size_t sizeable = device_.tuning_.small_chunk / 8;
+  arena_.adopt_slivers(lane(), device_.fences_.safe(), sizeable);
   // Streams that take turns do best with all idle memory in one lane, where it merges. Streams that overlap
   // would only take it all back from each other, so each borrows just what a miss needs.
-  if (!device_.watermark_.streams_overlap()) {
-    arena_.adopt(lane(), device_.fences_.safe(), device_.tuning_.small_chunk / 8);
-  }
+  if (!device_.watermark_.streams_overlap()) arena_.adopt(lane(), device_.fences_.safe(), sizeable);
   return arena_.take(lane(), size_);
 }
 

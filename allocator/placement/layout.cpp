@@ -77,15 +77,23 @@ bool Layout::backs(Span span) const {
 }
 
 void Layout::adopt(Lane& lane, Epoch safe, size_t at_least) noexcept {
+  for (auto& [stream, other] : lanes_) transfer(other, lane, safe, at_least, kUnlimited);
+}
+
+void Layout::adopt_slivers(Lane& lane, Epoch safe, size_t under) noexcept {
   for (auto& [stream, other] : lanes_) {
-    if (&other == &lane) continue;
-    for (Block* following = other.free.best_fit(at_least); following != nullptr;) {
-      Block* hole = std::exchange(following, other.free.after(following));
-      if (hole->freed_in > safe) continue;
-      other.free.erase(hole);
-      hole->lane = &lane;
-      lane.free.insert(merged(hole));
-    }
+    if (other.blocks_out == 0) transfer(other, lane, safe, 0, under);
+  }
+}
+
+void Layout::transfer(Lane& from, Lane& to, Epoch safe, size_t at_least, size_t under) noexcept {
+  if (&from == &to) return;
+  for (Block* following = from.free.best_fit(at_least); following != nullptr && following->size < under;) {
+    Block* hole = std::exchange(following, from.free.after(following));
+    if (hole->freed_in > safe) continue;
+    from.free.erase(hole);
+    hole->lane = &to;
+    to.free.insert(merged(hole));
   }
 }
 

@@ -92,6 +92,9 @@ class Layout {
 
   // Gives the lane all other lanes' holes of at least this size that were freed by `safe`.
   void adopt(Lane& lane, Epoch safe, size_t at_least) noexcept;
+  // The same for holes under this size, of lanes with no block out. Such a stream may have been destroyed,
+  // and its slivers, which no search starts from, would pile up for good.
+  void adopt_slivers(Lane& lane, Epoch safe, size_t under) noexcept;
 
   void drop_unused_lanes();
 
@@ -202,6 +205,7 @@ class Layout {
 
   Block* isolate(Block* near, Span span, BlockState expected);
   Block* relabel(Block* block, BlockState state, Lane* lane) noexcept;
+  void transfer(Lane& from, Lane& to, Epoch safe, size_t at_least, size_t under) noexcept;
   Lane& find_or_add_lane(StreamId stream);
 
   BlockStore& store_;

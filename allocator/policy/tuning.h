@@ -34,7 +34,8 @@ struct Tuning {
   int tolerated_spans_with_moves = 2;
   size_t tolerated_waits = 32;
   // Some programs cannot be laid out within the raised headroom, and would move and wait on every step for
-  // good. After this many recurring shortfalls in a row there, the governor goes on up to this share.
+  // good. Each time that this many shortfalls recur in a row at the cap, it rises by as much again, up to
+  // this share. Going there at once cost 15% on programs that 6% settles.
   size_t tolerated_shortfalls_at_cap = 48;
   double last_headroom = 0.15;
 

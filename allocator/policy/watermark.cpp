@@ -30,7 +30,8 @@ size_t Watermark::level(size_t request) const {
 
 size_t Watermark::most_added_for_moves(size_t request) const {
   const size_t peak = peak_with(request);
-  const double share = governor_.cap_lifted ? tuning_.last_headroom : tuning_.raised_headroom;
+  const double share =
+      std::min(static_cast<double>(1 + governor_.lifts) * tuning_.raised_headroom, tuning_.last_headroom);
   return minus_or_zero(peak + std::max(share_of(peak, share), tuning_.least_raised_headroom),
                        base_level(request));
 }
@@ -51,8 +52,10 @@ bool Watermark::on_shortfall(size_t request, size_t shortfall) {
     governor_.shortfalls_at_cap = 0;
     return false;
   }
-  if (governor_.added_for_moves >= most_added_for_moves(request)) {
-    governor_.cap_lifted |= ++governor_.shortfalls_at_cap > tuning_.tolerated_shortfalls_at_cap;
+  const bool is_at_cap = governor_.added_for_moves >= most_added_for_moves(request);
+  if (is_at_cap && ++governor_.shortfalls_at_cap > tuning_.tolerated_shortfalls_at_cap) {
+    governor_.shortfalls_at_cap = 0;
+    ++governor_.lifts;
   }
   const size_t before = governor_.added_for_moves;
   governor_.added_for_moves = std::min(before + shortfall, most_added_for_moves(request));

@@ -13,7 +13,8 @@ namespace lowtide {
 
 // The watermark is the peak of live bytes plus a little. Its governor buys time with memory while the card
 // has room, because steady training must neither call the driver nor wait:
-//  - Where moves keep recurring, it adds what they lacked, up to a cap, which it lifts if they never stop.
+//  - Where moves keep recurring, it adds what they lacked, up to a cap, which it lifts in steps if they go
+//  on.
 //  - Where waits keep recurring, it grows instead, with no cap: streams that overlap, such as FSDP's
 //    all-gathers, would otherwise be made to take turns.
 // A headroom given by the user is fixed, and turns the governor off.
@@ -80,7 +81,7 @@ class Watermark {
     size_t added_for_moves = 0;
     size_t added_for_waits = 0;
     size_t shortfalls_at_cap = 0;  // in a row
-    bool cap_lifted = false;
+    uint64_t lifts = 0;
     std::array<SpanOfTime, 16> recent{};
   };
 

@@ -23,15 +23,15 @@ target_link_libraries(lowtide_simulator PRIVATE lowtide_cuda_headers Threads::Th
 target_compile_options(lowtide_simulator PRIVATE -fno-semantic-interposition)
 target_link_options(lowtide_simulator PRIVATE
   "LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map,-Bsymbolic,-z,nodelete")
-if(NOT LOWTIDE_TESTS)
-  # Quicker to install. Development builds keep one command per file, for clang-tidy.
+if(NOT LOWTIDE_TESTS OR LOWTIDE_SANITIZED)
+  # Quicker to build. Development builds keep one command per file, for clang-tidy.
   set_target_properties(lowtide_simulator PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 16)
 endif()
 set_source_files_properties(ignored_calls.c nvml.c PROPERTIES COMPILE_OPTIONS -Wno-unused-parameter)
 
 # Preloaded, the system's libstdc++ would take the place of a newer one that the program brings.
 check_linker_flag(CXX -static-libstdc++ LOWTIDE_HAS_STATIC_LIBSTDCXX)
-if(LOWTIDE_HAS_STATIC_LIBSTDCXX AND NOT CMAKE_CXX_FLAGS MATCHES "-fsanitize")
+if(LOWTIDE_HAS_STATIC_LIBSTDCXX AND NOT LOWTIDE_SANITIZED)
   target_link_options(lowtide_simulator PRIVATE -static-libstdc++)
 endif()
 

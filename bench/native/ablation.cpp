@@ -1,5 +1,5 @@
 // Plays a trace through the core on the simulator, with constants that are not options. Prints JSON.
-// usage: ablation TRACE [options=LOWTIDE_CONF] [chunk_mib=N] [headroom=SHARE]
+// usage: ablation TRACE [options=LOWTIDE_CONF] [chunk_mib=N] [headroom=SHARE] [last_headroom=SHARE]
 #include <cstdio>
 #include <span>
 #include <string>
@@ -76,6 +76,8 @@ int main(int count, char** arguments) try {
       tuning.large_chunk = std::stoul(value) * kMiB;
     } else if (change.starts_with("headroom=")) {
       tuning.headroom = std::stod(value);
+    } else if (change.starts_with("last_headroom=")) {
+      tuning.last_headroom = std::stod(value);
     } else {
       throw Error("Cannot change " + change);
     }

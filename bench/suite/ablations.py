@@ -14,6 +14,7 @@ _VARIANTS = {
     "no defragmentation (`mode:stationary`)": ["options=mode:stationary"],
     "no expandable segments (`mode:fixed`)": ["options=mode:fixed"],
     **{f"no governor (`headroom:{share}%`)": [f"options=headroom:{share}%"] for share in (1, 3, 10)},
+    "the governor never passes 3%": ["last_headroom=0.03"],
     **{f"governed from {share:.1%}": [f"headroom={share}"] for share in (0.005, 0.02, 0.03)},
     **{f"{mib} MiB chunks": [f"chunk_mib={mib}"] for mib in (2, 4, 16, 32)},
 }

@@ -37,6 +37,7 @@ struct Statistics {
 void configure(std::string_view options);
 
 // Returns memory for use on `stream`, aligned to 512 bytes; null if the device is full or `bytes` is zero.
+// A size of 2^48 or more is a mistake rather than a full device, and throws.
 [[nodiscard]] void* allocate(size_t bytes, int device, StreamHandle stream = nullptr);
 
 // Gives a block back. Work already queued on its stream, or on a recorded one, may still use it.

@@ -48,6 +48,7 @@ class Card {
     device_ = std::make_unique<Device>(gpu_, setup.options, setup.tuning, setup.clock);
   }
 
+  Device& operator*() const { return *device_; }
   Device* operator->() const { return device_.get(); }
   driver::Gpu& gpu() { return gpu_; }
 

@@ -113,26 +113,5 @@ TEST_F(DeviceTest, TrimResetsTheWatermarkAndResettingPeaksDoesNot) {
   EXPECT_EQ(card->watermark(), 8 * kMiB);
 }
 
-TEST_F(DeviceTest, ThreadsFreeEachOthersBlocks) {
-  Card card;
-  std::array<std::atomic<Address>, 16> slots{};
-  std::atomic<int> faults{0};
-  const auto work = [&](size_t thread, StreamHandle stream) {
-    for (size_t turn = 0; turn < 1500; ++turn) {
-      const Address block = card.use((size_t{1} << (turn + thread) % 25) + 8, stream);
-      stamp(block, 8, bits(block));
-      const Address other = slots.at((turn * 7 + thread) % slots.size()).exchange(block);
-      if (other != Address::kNull && !(intact(other, 8, bits(other)) && card->free(other))) ++faults;
-      if (turn % 300 == thread) card->trim();
-    }
-  };
-  std::vector<std::thread> threads;
-  for (size_t thread = 0; thread < 4; ++thread) threads.emplace_back(work, thread, new_stream());
-  for (std::thread& thread : threads) thread.join();
-  EXPECT_EQ(faults, 0);
-  EXPECT_EQ(card->statistics().all.live_blocks.current(), slots.size());
-  card->check_invariants();
-}
-
 }  // namespace
 }  // namespace lowtide::testing

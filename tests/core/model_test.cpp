@@ -1,4 +1,4 @@
-#include "model.h"
+#include "model/model.h"
 
 #include <gtest/gtest.h>
 
@@ -11,25 +11,20 @@ namespace {
 class ModelTest : public ::testing::TestWithParam<int> {};
 
 TEST_P(ModelTest, RandomProgramsMatchTheShadow) {
-  constexpr int kSeedsPerTest = 20;
-  Model::Coverage total;
+  constexpr int kSeedsPerTest = 25;
+  Model::Reached total;
   for (int seed = GetParam() * kSeedsPerTest; seed < (GetParam() + 1) * kSeedsPerTest; ++seed) {
     std::fprintf(stderr, "seed %d\n", seed);
     std::mt19937_64 random(seed);
     Model model([&](size_t below) { return random() % below; });
-    for (int step = 0; step < 1500; ++step) model.step();
-    model.finish();
-    total.replays += model.coverage().replays;
-    total.moves += model.coverage().moves;
-    total.waits += model.coverage().waits;
-    total.out_of_memory += model.coverage().out_of_memory;
-    total.driver_errors += model.coverage().driver_errors;
+    for (int step = 0; step < 1200; ++step) model.step();
+    for (const auto& [what, count] : model.finish()) total[what] += count;
   }
-  EXPECT_GT(total.moves, 0);
-  EXPECT_GT(total.replays, 0);
-  EXPECT_GT(total.waits, 0);
-  EXPECT_GT(total.out_of_memory, 0);
-  EXPECT_GT(total.driver_errors, 0);
+  for (const char* what : {"moves", "waits", "out of memory", "justified refusals", "driver errors",
+                           "replays", "allocations in a pool", "loans from a pool", "restored checkpoints",
+                           "blocks shared again", "destroyed streams", "blocks at chosen addresses"}) {
+    EXPECT_GT(total[what], 0) << what;
+  }
 }
 
 INSTANTIATE_TEST_SUITE_P(Seeds, ModelTest, ::testing::Range(0, 4));

@@ -2,6 +2,11 @@
 
 #include <gtest/gtest.h>
 
+#include <array>
+#include <random>
+
+#include "model/options_model.h"
+
 #include "base/text.h"
 
 namespace lowtide {
@@ -59,6 +64,19 @@ TEST(TextTest, FormatsSizesAsPyTorchDoes) {
   EXPECT_EQ(format_bytes(kGiB), "1024.00 MiB");
   EXPECT_EQ(format_bytes(4'000'000 * kMiB), "3906.25 GiB");
   EXPECT_EQ(format_bytes(2 * kGiB - 1), "2.00 GiB");
+}
+
+TEST(OptionsTest, AnyJumbleGivesSoundOptionsOrOneLine) {
+  constexpr std::array kPieces{
+      "mode:", "limit:", "headroom=", "release_after:", "record:", "off", ",", ";",   " ",
+      "'",     "8",      "0.5",       "e308",           "nan",     "-",   "%", "GiB", "min",
+      "\x1b",  "\xff"};
+  std::minstd_rand random;
+  for (int tries = 0; tries < 20'000; ++tries) {
+    std::string text;
+    for (size_t pieces = random() % 8; pieces > 0; --pieces) text += kPieces.at(random() % kPieces.size());
+    lowtide::testing::check_options(text);
+  }
 }
 
 }  // namespace

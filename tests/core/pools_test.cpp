@@ -51,6 +51,28 @@ TEST_F(PoolsTest, AReleasedPoolWaitsForItsLastReplay) {
   EXPECT_NE(card.use(200 * kMiB), Address::kNull);
 }
 
+TEST_F(PoolsTest, ABorrowedSegmentGoesBackThoughAnotherPoolsReleaseFails) {
+  struct Lender final : SegmentSource {
+    Address allocate(size_t /*size*/, StreamHandle /*stream*/) override { return lent = Address{kGiB}; }
+    void free(Address /*segment*/) override { lent = Address::kNull; }
+    Address lent = Address::kNull;
+  };
+  Card card;
+  const auto lender = std::make_shared<Lender>();
+  for (const PoolId& pool : {kPool, PoolId{0, 2}}) {
+    card->use_pool(pool, pool == kPool ? lender : nullptr);
+    card->begin_pool_scope(pool, any_stream, false);
+    card->free(card->allocate({30 * kMiB}));
+    card->end_pool_scope(pool);
+    card->release_pool(pool);
+    card->release_pool(pool);
+  }
+  lowtide_sim_fail("cuMemFree", 0, 1, kUnknownError);
+  EXPECT_THROW(card->trim(), Error);
+  card->trim();
+  EXPECT_EQ(lender->lent, Address::kNull);
+}
+
 TEST_F(PoolsTest, MisuseIsAnError) {
   Card card;
   EXPECT_THROW(card->release_pool(kPool), Error);

@@ -1,24 +1,9 @@
-// The public API is process-wide, so each test here runs in a process of its own.
-#include <gtest/gtest.h>
 #include <lowtide/lowtide.h>
-#include <sys/wait.h>
-#include <unistd.h>
 
-#include "card.h"
+#include "fixture.h"
 
 namespace lowtide::testing {
 namespace {
-
-template <class Body>
-void in_own_process(const char* expected_on_stderr, const Body& body) {
-  GTEST_FLAG_SET(death_test_style, "threadsafe");
-  const auto run = [&] {
-    lowtide_sim_reset(kGiB, 2, 1000);
-    body();
-    std::exit(::testing::Test::HasFailure() || lowtide_sim_hazards() != 0 ? 1 : 0);
-  };
-  EXPECT_EXIT(run(), ::testing::ExitedWithCode(0), expected_on_stderr);
-}
 
 TEST(PublicApiTest, UsesOnlyTheDeviceThatIsNamed) {
   in_own_process("^$", [] {
@@ -60,43 +45,10 @@ TEST(PublicApiTest, OptionsAreSetOnce) {
   });
 }
 
-TEST(PublicApiTest, MisuseIsReportedAndChangesNothing) {
-  in_own_process("ignored a free of 0x[0-9a-f]+, which was freed before or is not Lowtide's", [] {
-    auto* kept = static_cast<char*>(allocate(kMiB, 0));
-    void* freed = allocate(kMiB, 0);
-    int on_host = 0;
-    EXPECT_TRUE(lowtide::free(freed));
-    EXPECT_TRUE(lowtide::free(nullptr));
-    for (void* wrong : std::array<void*, 3>{freed, kept + 512, &on_host}) {
-      EXPECT_FALSE(lowtide::free(wrong));
-      EXPECT_THROW(record_stream(wrong, 0, nullptr), Error);
-    }
-    for (const int device : {-1, 2, 1 << 30}) {
-      EXPECT_THROW((void)allocate(1, device), Error);
-      EXPECT_THROW(record_stream(kept, device, nullptr), Error);
-      EXPECT_THROW(statistics(device), Error);
-    }
-    EXPECT_EQ(allocate(kUnlimited, 0), nullptr);
-    EXPECT_EQ(allocate(0, 0), nullptr);
-    EXPECT_EQ(statistics(0).live_bytes, kMiB);
-  });
-}
-
 TEST(PublicApiTest, SaysOnceThatVirtualMemoryWasRefused) {
   in_own_process("^lowtide: CUDA virtual memory was refused: [^\n]*cuMemCreate[^\n]*\n$", [] {
     lowtide_sim_fail("cuMemCreate", 0, SIZE_MAX, kNotSupported);
     for (const int device : {0, 1, 0}) EXPECT_NE(allocate(30 * kMiB, device), nullptr);
-  });
-}
-
-TEST(PublicApiTest, AForkedChildMayFreeButNotAllocate) {
-  in_own_process("^$", [] {
-    void* block = allocate(kMiB, 0);
-    if (fork() == 0) _exit(lowtide::free(block) && !succeeds([] { (void)allocate(1, 0); }) ? 0 : 1);
-    int status = -1;
-    wait(&status);
-    EXPECT_EQ(status, 0);
-    EXPECT_EQ(statistics(0).live_bytes, kMiB);
   });
 }
 

@@ -49,7 +49,9 @@ TEST(WatermarkTest, MovesThatNeverStopLiftTheCap) {
   Watermark watermark = at_peak();
   fall_short(watermark, 50, 1);
   EXPECT_EQ(watermark.level(), 10'300 * kMiB);
-  fall_short(watermark, 100, 1);
+  fall_short(watermark, 30, 1);
+  EXPECT_EQ(watermark.level(), 10'600 * kMiB);
+  fall_short(watermark, 1000, 1);
   EXPECT_EQ(watermark.level(), 11'500 * kMiB);
 }
 

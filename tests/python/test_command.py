@@ -12,6 +12,8 @@ from lowtide import _command, _core, _simulator
 from lowtide._errors import LowtideError
 from lowtide._text import format_bytes, printable
 
+pytestmark = pytest.mark.any_torch
+
 
 def command(*arguments):
     return harness.run([sys.executable, "-m", "lowtide", *arguments], simulate=False, check=False)

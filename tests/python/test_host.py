@@ -204,6 +204,8 @@ def test_the_tightest_limit_counts(tmp_path, member, mount, limit, usage, cache,
 
 COPYING_WORKER = """
 import os, sys
+
+pytestmark = pytest.mark.any_torch
 data = bytearray(b"x") * (200 << 20)
 if os.fork():
     os.wait()

@@ -14,6 +14,8 @@ import pytest
 from lowtide._command import main
 from lowtide._job_report import lines, merge, series
 
+pytestmark = pytest.mark.any_torch
+
 SAMPLE = Path(__file__).with_name("records") / "v1"
 MIB = 1 << 20
 LATER = 1_780_000_200.0

@@ -10,7 +10,7 @@ import pytest
 import harness
 import lowtide
 
-pytestmark = pytest.mark.packaging
+pytestmark = pytest.mark.any_torch
 
 ROOT = Path(__file__).resolve().parents[2]
 PIP = (sys.executable, "-m", "pip")
@@ -57,6 +57,7 @@ def assert_works(site):
     assert run(sys.executable, "-c", LAUNCHER, **inside).stdout == f"{site}/lowtide/__init__.py\n"
     assert run(site / "bin/lowtide", "--version", **inside).stdout == f"lowtide {lowtide.__version__}\n"
     assert (site / "lowtide/_install/host_only/crt/host_defines.h").is_file()
+    assert {"LICENSE", "NOTICE"} <= {file.name for file in site.glob("lowtide-*.dist-info/**/*")}
 
 
 def test_pip_install_with_no_toolkit(checkout, tmp_path):
@@ -89,6 +90,6 @@ def test_find_package(tmp_path):
         pytest.skip("needs the staged package, whose build folder it installs")
     run("cmake", "--install", build, "--prefix", tmp_path / "first")
     prefix = (tmp_path / "first").rename(tmp_path / "moved")
-    run("cmake", "-S", ROOT / "tests/consumer", "-B", tmp_path / "build", f"-DCMAKE_PREFIX_PATH={prefix}")
+    run("cmake", "-S", ROOT / "docs/examples/cpp", "-B", tmp_path / "build", f"-DCMAKE_PREFIX_PATH={prefix}")
     run("cmake", "--build", tmp_path / "build")
-    assert harness.run([tmp_path / "build/consumer"]).stdout.split() == [str(3 << 20), "0"]
+    assert harness.run([tmp_path / "build/consumer"]).stdout.split() == ["buffers", str(3 << 20), "0"]

@@ -13,6 +13,8 @@ from lowtide._command import replay as command
 from lowtide._errors import LowtideError, OptionError
 from lowtide._replay import loading
 
+pytestmark = pytest.mark.any_torch
+
 MIB = 1 << 20
 GIB = 1 << 30
 

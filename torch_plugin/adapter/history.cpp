@@ -62,9 +62,7 @@ class History::DeviceTracer final : public Tracer {
 
 void History::Stack::gather() noexcept {
   succeeds([&] {
-    std::unique_lock lock(history().mutex_);
-    const native::CreateContextFn recorder = history().settings_.recorder;
-    lock.unlock();
+    const native::CreateContextFn recorder = recorder_;
     if (recorder == nullptr) return;
     outer_ = std::exchange(thread_notes().context, recorder());
     gathered_ = true;
@@ -74,6 +72,7 @@ void History::Stack::gather() noexcept {
 void History::configure(Settings settings, bool clear) {
   const std::lock_guard lock(mutex_);
   settings_ = std::move(settings);
+  recorder_ = settings_.recorder;
   detail_ = settings_.is_on ? settings_.when : native::RecordContext::NEVER;
   if (clear || !settings_.is_on) {
     traces_.clear();

@@ -86,7 +86,9 @@ class History {
 
   void keep_stack(Action action, Span span, const Context& context);
 
+  // Read with no lock: a forked child frees tensors too, and may have inherited the lock held.
   static inline std::atomic<native::RecordContext> detail_{native::RecordContext::NEVER};
+  static inline std::atomic<native::CreateContextFn> recorder_{nullptr};
 
   mutable std::recursive_mutex mutex_;
   Settings settings_;

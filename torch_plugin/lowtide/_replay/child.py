@@ -24,8 +24,7 @@ def main() -> None:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     gc.disable()  # It would walk millions of events again and again, to find nothing.
     try:
-        recordings = snapshot.recordings(*loading.load(sys.argv[1]))
-        answer = _replay(recordings, json.loads(sys.argv[2]))
+        answer = replay(sys.argv[1], json.loads(sys.argv[2]))
     except LowtideError as error:
         answer = {"error": str(error)}
     except MemoryError:
@@ -64,7 +63,8 @@ class _Card:
         return outcome if outcome["played"] == count else None
 
 
-def _replay(recordings: dict[int, snapshot.Recording], limit: int | None) -> dict[str, Any]:
+def replay(path: str, limit: int | None) -> dict[str, Any]:
+    recordings = snapshot.recordings(*loading.load(path))
     if not recordings:
         raise LowtideError("it holds no segment and no event. Dump the snapshot after the job has used CUDA.")
     programs = {device: Program(recording) for device, recording in recordings.items()}

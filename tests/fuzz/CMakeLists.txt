@@ -1,0 +1,5 @@
+foreach(name model options)
+  add_executable(${name}_fuzzer ${name}_fuzzer.cpp)
+  target_link_libraries(${name}_fuzzer PRIVATE lowtide_model)
+  target_link_options(${name}_fuzzer PRIVATE -fsanitize=fuzzer)
+endforeach()

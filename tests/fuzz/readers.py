@@ -1,0 +1,144 @@
+"""Fuzz targets for the readers of records and snapshots: any input gives a result or a LowtideError.
+
+    python readers.py record|snapshot [LIBFUZZER FLAGS]
+
+Random bytes would hardly ever get past a header, so the input is a list of changes to a sound file.
+"""
+
+import contextlib
+import json
+import os
+import pickle
+import sys
+import tempfile
+from pathlib import Path
+
+RECORD = Path(__file__).parents[1] / "python/records/v1"
+MIB = 1 << 20
+ODD_VALUES = (
+    *(None, True, 0, 1, -1, 2, 511, MIB, 3 * MIB + 1, 1 << 31, 1 << 41, 1 << 63, (1 << 64) - 1, 1 << 64),
+    *(0.5, 1e-300, 1e11 - 1, 1e308, float("inf"), float("nan")),
+    *(
+        "",
+        "\x1b[2J",
+        "</script>",
+        "\ud800",
+        "a.b." * 400,
+        "..",
+        "watcher",
+        "finding",
+        "sample",
+        "host",
+        "end",
+    ),
+    *("alloc", "free_requested", "free_completed", "segment_free", "oom", "active_allocated", "small"),
+    *([], [[]], [None], [{}], [0, 1], {}, {"rank": []}),
+)
+
+
+def _places(value):
+    """Every (container, key) within a value."""
+    keys = value if isinstance(value, dict) else range(len(value)) if isinstance(value, list) else ()
+    for key in keys:
+        yield value, key
+        yield from _places(value[key])
+
+
+def _changed(value, changes, encode):
+    """Each change is four bytes: what to do, two for where, and with what."""
+    damage = []
+    for what, high, low, which in zip(*[iter(changes[:64])] * 4, strict=False):
+        places = list(_places(value))
+        if what % 8 == 0 or not places:
+            damage.append((high << 8 | low, bytes([which]) * (what // 8 % 3)))
+            continue
+        container, key = places[(high << 8 | low) % len(places)]
+        if what % 8 == 1:
+            del container[key]
+        else:
+            source, name = places[which * len(places) // 256]
+            new = source[name] if what % 8 == 2 else ODD_VALUES[which % len(ODD_VALUES)]
+            container[key] = pickle.loads(pickle.dumps(new))
+    encoded = bytearray(encode(value))
+    for where, replacement in damage:
+        at = where % (len(encoded) + 1)
+        encoded[at : at + 1] = replacement
+    return bytes(encoded)
+
+
+def fuzz_record(data):
+    """Whether the record was read."""
+    from lowtide._errors import LowtideError
+    from lowtide._job_report import merge, page, text
+
+    files = sorted((RECORD / "attempt-2").iterdir())
+    with tempfile.TemporaryDirectory() as folder:
+        (attempt := Path(folder, "attempt-2")).mkdir()
+        for index, file in enumerate(files):
+            lines = [json.loads(line) for line in file.read_text().splitlines()]
+            changes = data[1:] if data and data[0] % len(files) == index else b""
+            as_text = _changed(
+                lines, changes, lambda each: "".join(f"{json.dumps(x)}\n" for x in each).encode()
+            )
+            (attempt / file.name).write_bytes(as_text)
+        with contextlib.suppress(LowtideError):
+            report = merge.load(Path(folder))
+            json.dumps(report, allow_nan=False)
+            assert text.render(report).replace("\n", "").isprintable()
+            page.render(report).encode()
+            return True
+    return False
+
+
+def _snapshot():
+    def event(action, place, mib, **more):
+        return {"action": action, "addr": place << 30, "size": mib * MIB, "stream": 0, **more}
+
+    def segment(place, pool):
+        block = {"address": place << 30, "size": MIB, "requested_size": MIB - 3, "state": "active_allocated"}
+        rest = {"size": 19 * MIB, "state": "inactive", "history": [{"real_size": 5}]}
+        shape = {"total_size": 20 * MIB, "segment_type": "large", "blocks": [block, rest]}
+        return {"device": 0, "address": place << 30, "stream": 0, "segment_pool_id": pool, **shape}
+
+    events = [
+        *(event("free_requested", 9, 4), event("free_completed", 9, 4), event("segment_alloc", 2, 20)),
+        *(event("alloc", 2, 1), event("alloc", 3, 30, stream=7), event("alloc", 4, 2, pool_id=[0, 5])),
+        *(event("free_completed", 4, 2), event("segment_free", 4, 20), event("oom", 0, 900)),
+    ]
+    return {"segments": [segment(1, [0, 0]), segment(2, [0, 1])], "device_traces": [events, []]}
+
+
+def fuzz_snapshot(data):
+    """Whether the snapshot was replayed. It needs a process on the simulator, whose card it resets."""
+    from lowtide._errors import LowtideError
+    from lowtide._replay import child
+
+    with tempfile.NamedTemporaryFile() as file:
+        file.write(_changed(_snapshot(), data, pickle.dumps))
+        file.flush()
+        try:
+            result = child.replay(file.name, limit=64 * MIB)
+        except LowtideError as error:
+            assert "not live" not in str(error), "the reader made a program that is wrong"
+            return False
+    assert all(found["peak_reserved_bytes"] >= found["peak_requested_bytes"] for found in result["devices"])
+    return True
+
+
+def main():
+    import atheris
+
+    with atheris.instrument_imports(include=["lowtide"]):
+        from lowtide import _simulator
+        from lowtide._job_report import merge, page  # noqa: F401
+        from lowtide._replay import child  # noqa: F401
+
+    if not _simulator.active():
+        os.execve(sys.executable, [sys.executable, *sys.argv], _simulator.environment())
+    target = {"record": fuzz_record, "snapshot": fuzz_snapshot}[sys.argv.pop(1)]
+    atheris.Setup(sys.argv, lambda data: target(data) and None)
+    atheris.Fuzz()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,125 @@
+"""The GIL, fork, Ctrl-C and exit, each against threads that are inside the allocator."""
+
+import os
+import signal
+import threading
+import time
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+import pytest
+import torch
+from torch import cuda
+
+import lowtide
+from lowtide import _simulator
+from models import Net, train
+from tensors import block, intact, stamp
+
+
+@contextmanager
+def repeating(*jobs):
+    """Runs each job again and again on a thread of its own, and afterwards raises what any of them raised."""
+    stop = threading.Event()
+
+    def repeat(job):
+        job()
+        while not stop.is_set():
+            job()
+
+    with ThreadPoolExecutor(len(jobs)) as threads:
+        running = [threads.submit(repeat, job) for job in jobs]
+        try:
+            yield
+        finally:
+            stop.set()
+    for each in running:
+        each.result()
+
+
+def run_out_of_memory():
+    with pytest.raises(torch.OutOfMemoryError):
+        block(1020)
+
+
+@pytest.mark.gpu(mib=1024, options={"release_after": "20ms"})
+def test_everything_that_takes_the_gil_inside_an_allocation_at_once():
+    cuda.memory._record_memory_history(max_entries=100, stacks="python")
+    torch._C._cuda_attach_out_of_memory_observer(lambda *_: cuda.memory_snapshot())
+    weights, leaked = stamp(block(20), 1), []
+    jobs = (lambda: block(70), run_out_of_memory, cuda.empty_cache, cuda.memory._snapshot, lowtide.report)
+    # A leak has its allocations call back into Python for their site.
+    with warnings.catch_warnings(), repeating(*(lambda job=job: (job(), time.sleep(0.002)) for job in jobs)):
+        warnings.simplefilter("ignore", lowtide.LeakWarning)
+        leaked += (logits.detach() for logits in train(Net().cuda(), 40))
+    assert any(leak.site for leak in lowtide.report().leaks)
+    assert intact(weights, 1)
+
+
+@pytest.mark.gpu(mib=1024)
+def test_a_child_forked_amid_allocations_drops_its_tensors_and_exits():
+    cuda.memory._record_memory_history(max_entries=100, stacks="python")
+    inherited = [block(1)]
+    with repeating(lambda: block(70), cuda.empty_cache, lowtide.metrics):
+        for _ in range(20):
+            if (child := os.fork()) == 0:
+                signal.signal(signal.SIGALRM, signal.SIG_DFL)
+                signal.alarm(60)
+                inherited.clear()
+                with lowtide.scope("worker"):
+                    torch.nn.ReLU()(torch.ones(1))
+                os._exit(lowtide.metrics()["live"])
+            assert os.waitpid(child, 0)[1] == 0
+
+
+@pytest.mark.gpu(mib=1024)
+def test_ctrl_c_ends_an_allocation_that_waits_for_a_stuck_stream():
+    def interrupt_the_wait():
+        while lowtide.metrics()["waits"] == 0:
+            time.sleep(0.001)
+        os.kill(os.getpid(), signal.SIGINT)
+
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    hole, weights, stuck = block(256), stamp(block(64), 1), cuda.Stream()
+    _simulator.meter().block(stuck.cuda_stream)
+    del hole
+    threading.Thread(target=interrupt_the_wait).start()
+    with pytest.raises(KeyboardInterrupt):
+        block(300)
+        time.sleep(60)
+    _simulator.meter().unblock(stuck.cuda_stream)
+    assert intact(weights, 1)
+    assert cuda.memory_allocated() == weights.nbytes
+
+
+ENDINGS = {
+    "a sticky error": (
+        "meter.call('poison', 700); torch.empty(1 << 27, device='cuda')",
+        1,
+        "ILLEGAL_ADDRESS",
+    ),
+    "ctrl-c": ("os.kill(os.getpid(), signal.SIGINT); time.sleep(60)", -signal.SIGINT, "KeyboardInterrupt"),
+    "a stuck stream": ("meter.block(side.cuda_stream)", 0, ""),
+}
+
+
+@pytest.mark.parametrize("ending", ENDINGS)
+def test_the_process_exits(ending, run_script, tmp_path):
+    last_line, status, on_stderr = ENDINGS[ending]
+    script = f"""
+        import os, signal, time, lowtide, torch
+        from lowtide import _simulator
+
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        lowtide.install(release_after="10ms", record="record")
+        meter, side = _simulator.meter(), torch.cuda.Stream()
+        kept = [torch.empty(1 << 20, device="cuda") for _ in range(4)]
+        kept[0].record_stream(side)
+        torch.multiprocessing.reductions.reduce_tensor(kept[1])
+        {last_line}
+    """
+    result = run_script(script, mib=1024, check=False)
+    assert result.returncode == status, result.stderr
+    assert on_stderr in result.stderr
+    assert '"type":"end"' in next((tmp_path / "record").glob("*/*.jsonl")).read_text()
