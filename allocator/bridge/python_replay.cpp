@@ -85,8 +85,8 @@ extern "C" const char* lowtide_replay(const void* steps, size_t count, const Str
     if (options.mode == Mode::kOff)
       throw Error("LOWTIDE_CONF has mode:off. Remove that to replay a snapshot.");
     options.limit = Options{}.limit;
-    static auto* const gpu = new driver::Gpu(0);
-    Device device(*gpu, options);
+    driver::Gpu gpu(0);
+    Device device(gpu, options);
     device.set_fraction(fraction);
     Player player(device, streams, launch);
     size_t played = 0;

@@ -75,7 +75,7 @@ def fuzz_record(data):
     with tempfile.TemporaryDirectory() as folder:
         (attempt := Path(folder, "attempt-2")).mkdir()
         for index, file in enumerate(files):
-            lines = [json.loads(line) for line in file.read_text().splitlines()]
+            lines = [json.loads(line) for line in file.read_text().split("\n")[:-1]]  # One is cut short.
             changes = data[1:] if data and data[0] % len(files) == index else b""
             as_text = _changed(
                 lines, changes, lambda each: "".join(f"{json.dumps(x)}\n" for x in each).encode()

@@ -15,6 +15,8 @@ from lowtide._host.limits import Limits
 from lowtide._host.model import MIB, Headroom, Usage
 from lowtide._host.process import Process
 
+pytestmark = pytest.mark.any_torch
+
 GIB = 1024 * MIB
 ROOM = Headroom(64 * GIB, 8 * GIB, "cgroup")
 
@@ -204,8 +206,6 @@ def test_the_tightest_limit_counts(tmp_path, member, mount, limit, usage, cache,
 
 COPYING_WORKER = """
 import os, sys
-
-pytestmark = pytest.mark.any_torch
 data = bytearray(b"x") * (200 << 20)
 if os.fork():
     os.wait()

@@ -52,7 +52,7 @@ def test_python_examples_run(code, tmp_path):
     assert torch.cuda.get_allocator_backend() == "lowtide"
 
 
-@pytest.mark.parametrize("code", filter(is_script, blocks("python")))
+@pytest.mark.parametrize("code", [example for example in blocks("python") if is_script(example)])
 def test_python_scripts_run(code, run_script):
     assert "Traceback" not in run_script(code, mib=1024).stderr
 

@@ -9,6 +9,7 @@ import socket
 import subprocess
 import sys
 import textwrap
+from pathlib import Path
 
 import pytest
 
@@ -198,3 +199,16 @@ def test_a_stall_needs_every_rank_and_names_the_one_behind():
     assert not any(look(10, 10 + second) for second in range(20))
     results = [look(41, 40) for _ in range(20)]
     assert [[rank["pid"] for rank in result] for result in results if result] == [[1, 0]]
+
+
+def test_two_nodes_that_start_together_join_one_attempt(tmp_path, monkeypatch):
+    glob = Path.glob
+
+    def let_the_other_node_in(folder, pattern):
+        if pattern == "*.jsonl":
+            monkeypatch.undo()
+            (identity.claim_attempt(tmp_path, "job", 1, "other launch") / "rank.jsonl").touch()
+        return glob(folder, pattern)
+
+    monkeypatch.setattr(Path, "glob", let_the_other_node_in)
+    assert identity.claim_attempt(tmp_path, "job", 0, "launch").name == "attempt-1"

@@ -87,7 +87,8 @@ def _newest_attempt(record: Path) -> int:
 
 def _is_open(folder: Path) -> bool:
     is_current = time.time() - folder.stat().st_mtime < _SECONDS_UNTIL_ABANDONED
-    return is_current and ((folder / ".job").is_symlink() or not any(folder.glob("*.jsonl")))
+    # In this order, since another machine may be making the link and then its file just now.
+    return is_current and (not any(folder.glob("*.jsonl")) or (folder / ".job").is_symlink())
 
 
 def _claim(link: Path, value: str) -> str:
