@@ -38,6 +38,9 @@ build = $(call tools,$(1)) MAKEFLAGS=--no-print-directory cmake --build "$(2)" -
 # $(call staged,FOLDER): a prefix that makes the staged package and bench/ importable.
 staged = PYTHONPATH="$$(realpath "$(1)")/site:$(CURDIR)/bench$${PYTHONPATH:+:$$PYTHONPATH}"
 
+# Older thread sanitizers do not start where the kernel randomises many bits of addresses.
+fixed_addresses = $(if $(filter tsan,$(PRESET)),$(shell setarch -R true 2>/dev/null && echo setarch -R))
+
 .PHONY: bench breakages fuzz sanitize test test-core test-python
 .PHONY: demo gpu-check check-versions lint stage configure environment print-python
 .NOTPARALLEL:
@@ -46,7 +49,7 @@ test: test-core test-python
 
 test-core: configure
 	@$(call build,$(python),$(BUILD),all)
-	@$(call tools,$(python)) ctest --test-dir "$(BUILD)" -j $(JOBS) --output-on-failure --no-tests=error
+	@$(call tools,$(python)) $(fixed_addresses) ctest --test-dir "$(BUILD)" -j $(JOBS) --output-on-failure --no-tests=error
 
 test-python: stage
 	@.ci/setup benchmarks

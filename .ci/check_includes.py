@@ -35,7 +35,9 @@ def reached(header: str, is_quoted: bool, own_layer: str) -> str | None:
         return outside[0]
     if header == "lowtide/lowtide.h":
         return "base"
-    return (header.partition("/")[0] if "/" in header else own_layer) if is_quoted else None
+    folder = header.partition("/")[0] if "/" in header else own_layer
+    is_ours = is_quoted or ("/" in header and folder in (*MAY_INCLUDE, "simulator"))
+    return folder if is_ours else None
 
 
 def faults(root: Path) -> Iterator[str]:

@@ -78,7 +78,7 @@ def failing_tests(copy):
     )
     tests = ["ctest", "--preset", "dev", "-j", jobs, "--timeout", "60", "--stop-on-failure"]
     result = subprocess.run(tests, cwd=copy, capture_output=True, text=True, errors="replace")
-    return re.findall(r"^\s+\d+ - (\S+) \(", result.stdout, re.MULTILINE)
+    return re.findall(r"^\s+\d+ - (\S+ \(.*\))", result.stdout, re.MULTILINE)
 
 
 def main(python, wanted=""):
@@ -86,6 +86,8 @@ def main(python, wanted=""):
     shutil.copytree(
         ROOT, copy, dirs_exist_ok=True, ignore=shutil.ignore_patterns(".*", "build", "__pycache__")
     )
+    for path, *_ in BREAKAGES.values():  # The copy has its old times, and objects may be from a broken run.
+        (copy / "allocator" / path).touch()
     subprocess.run(["cmake", "--preset", "dev", f"-DPython_EXECUTABLE={python}"], cwd=copy, check=True)
     if failing := failing_tests(copy):
         sys.exit(f"Tests fail with nothing broken: {', '.join(failing)}")

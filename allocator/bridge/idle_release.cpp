@@ -3,10 +3,10 @@
 #include <unistd.h>
 
 #include <chrono>
-#include <csignal>
 #include <cstdlib>
 #include <thread>
 
+#include "base/background_thread.h"
 #include "bridge/process.h"
 
 namespace lowtide {
@@ -18,9 +18,6 @@ std::timed_mutex& working() {
 }
 
 [[noreturn]] void tick_forever(std::chrono::duration<double> interval) {
-  sigset_t all;
-  sigfillset(&all);
-  pthread_sigmask(SIG_BLOCK, &all, nullptr);  // signals are the program's
   while (true) {
     std::this_thread::sleep_for(interval);
     const std::lock_guard lock(working());
@@ -32,7 +29,8 @@ std::timed_mutex& working() {
 
 void start_idle_release(double period_seconds) {
   static const pid_t owner = [&] {
-    std::thread(tick_forever, std::chrono::duration<double>(period_seconds / Watermark::kTicks)).detach();
+    const std::chrono::duration<double> interval(period_seconds / Watermark::kTicks);
+    start_background_thread([interval] { tick_forever(interval); });
     // The thread must be out of the driver before that is torn down. The lock is never given back.
     std::atexit([] {
       if (getpid() == owner)

@@ -82,12 +82,6 @@ void lowtide_count_manual_step(const int64_t* number) {
   books::clock().on_manual_step(number != nullptr ? std::optional(*number) : std::nullopt);
 }
 
-void lowtide_set_site_finder(books::SiteFinder finder) { books::site_finder = finder; }
-
-void lowtide_observe_growth(books::GrowthObserver observer, uint64_t ignored_devices) {
-  books::observe_growth(observer, ignored_devices);
-}
-
 const char* lowtide_survey(int detail, uint64_t since_step, uint64_t since_call) {
   return answer([&](JsonObject& object) {
     const auto since =

@@ -61,6 +61,10 @@ void Device::release_unused_pools(Lock& lock, PoolId only, bool with_borrowed) {
     const bool is_over = is_unused(pool) && is_empty(pool.arenas) && entry->second.use_count() == 1;
     entry = is_over ? pools_.all().erase(entry) : std::next(entry);
   }
+  // The counters of pools that have ended stay, as in PyTorch, but not for ever.
+  constexpr size_t kMostEnded = 64;
+  if (auto& counted = slow_counters_.reserved_by_pool; counted.size() > pools_.all().size() + kMostEnded)
+    std::erase_if(counted, [&](const auto& entry) { return !pools_.all().contains(entry.first); });
   if (borrowed.empty()) return;
   lock.unlock();
   for (const auto& owed : borrowed) {

@@ -13,8 +13,7 @@ namespace lowtide {
 
 // The watermark is the peak of live bytes plus a little. Its governor buys time with memory while the card
 // has room, because steady training must neither call the driver nor wait:
-//  - Where moves keep recurring, it adds what they lacked, up to a cap, which it lifts in steps if they go
-//  on.
+//  - Where moves keep recurring, it adds what they lacked, up to a cap that rises in steps if they go on.
 //  - Where waits keep recurring, it grows instead, with no cap: streams that overlap, such as FSDP's
 //    all-gathers, would otherwise be made to take turns.
 // A headroom given by the user is fixed, and turns the governor off.

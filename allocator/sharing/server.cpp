@@ -5,13 +5,13 @@
 #include <pthread.h>
 #include <unistd.h>
 
-#include <csignal>
 #include <list>
 #include <map>
 #include <random>
 #include <system_error>
 #include <thread>
 
+#include "base/background_thread.h"
 #include "device/device.h"
 #include "driver/error.h"
 #include "sharing/protocol.h"
@@ -24,22 +24,6 @@ namespace {
 // only slow, it connects again.
 constexpr size_t kMostConnections = 32;
 constexpr std::chrono::milliseconds kPauseAfterFailure{50};
-
-// Threads started meanwhile inherit the mask, which leaves the program's signals to the program's threads.
-class SignalsBlocked {
- public:
-  SignalsBlocked() {
-    sigset_t all;
-    sigfillset(&all);
-    pthread_sigmask(SIG_SETMASK, &all, &before_);
-  }
-  ~SignalsBlocked() { pthread_sigmask(SIG_SETMASK, &before_, nullptr); }
-  SignalsBlocked(const SignalsBlocked&) = delete;
-  SignalsBlocked& operator=(const SignalsBlocked&) = delete;
-
- private:
-  sigset_t before_{};
-};
 
 Answer failure(std::string_view reason) {
   Answer answer{.status = Answer::Status::kFailed};
@@ -83,8 +67,7 @@ class Server {
     sender_ = {static_cast<uint64_t>(getpid()), std::uniform_int_distribution<uint64_t>()(random)};
     listener_ = listen_as(sender_);
     try {
-      const SignalsBlocked blocked;
-      std::thread([this] { run(); }).detach();
+      start_background_thread([this] { run(); });
     } catch (...) {
       forget();
       throw;

@@ -15,8 +15,8 @@ namespace {
 // The same counts as suite/driver_work.py reads.
 JsonObject driver_work() {
   JsonObject counts;
-  for (const char* call :
-       {"cudaMalloc", "cudaFree", "cuMemCreate", "cuMemMap", "cuMemSetAccess", "cuMemUnmap", "cuMemRelease"})
+  for (const char* call : {"cudaMalloc", "cudaFree", "cuMemAlloc", "cuMemFree", "cuMemCreate", "cuMemMap",
+                           "cuMemSetAccess", "cuMemUnmap", "cuMemRelease"})
     counts.add(call, lowtide_sim_calls(call));
   return counts.add("mappings", lowtide_sim_mappings()).add("waits", lowtide_sim_stalls());
 }

@@ -54,22 +54,26 @@ void record_stream(benchmark::State& state) {
 }
 
 // Replaces a block chosen at random, so with many blocks the time is mostly cache misses.
-void among_live_blocks(benchmark::State& state) {
+void among_live_blocks(benchmark::State& state) try {
   c10::Allocator* allocator = caching::get();
   std::minstd_rand random;
   const auto some_block = [&] { return allocator->allocate(512 * (1 + random() % 16)); };
   std::vector<c10::DataPtr> blocks(state.range(0));
   std::generate(blocks.begin(), blocks.end(), some_block);
   while (state.KeepRunning()) blocks[random() % blocks.size()] = some_block();
+} catch (const c10::OutOfMemoryError&) {
+  state.SkipWithError("full");
 }
 
-void recorded(benchmark::State& state, const char* file) {
+void recorded(benchmark::State& state, const char* file) try {
   constexpr size_t kSteps = 40;
   constexpr int kWarmUps = 5;
   const Trace trace(file, kSteps);
   caching::emptyCache();
   for (int round = 0; round < kWarmUps; ++round) play(trace);
   while (state.KeepRunningBatch(static_cast<int64_t>(trace.allocations))) play(trace);
+} catch (const c10::OutOfMemoryError&) {
+  state.SkipWithError("full");
 }
 
 // Holds all of the card's free memory but `left` bytes, as a neighbouring process would.

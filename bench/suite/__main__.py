@@ -15,7 +15,7 @@ import torch
 
 from lowtide._demo.contenders import LOWTIDE
 from lowtide._demo.machine import find_machine
-from suite import ablations, calls, host_work, jemalloc, loops, scaling, smallest_card
+from suite import ablations, calls, host_work, jemalloc, loops, plots, scaling, smallest_card
 from suite.run import Figures, Run
 from suite.worker import environment
 from suite.workloads import WORKLOADS
@@ -55,8 +55,6 @@ def _processor() -> str:
 
 
 def main() -> None:
-    from suite import plots  # Workers import this module too, and have no use for matplotlib.
-
     arguments = _parse_arguments()
     machine = find_machine(simulate=arguments.simulate)
     run = Run(arguments.workloads, arguments.steps, machine.simulated, arguments.output.absolute())

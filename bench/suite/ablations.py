@@ -22,22 +22,26 @@ _VARIANTS = {
 
 def measure(run: Run) -> Figures:
     program = native.with_core(run.folder, "ablation")
+    apart = [name for name in run.workloads if name not in run.settling]
     table = Table(
         "Each mechanism's worth (simulator): mean, and worst workload",
         *("Variant", "Peak reserved over live", "Driver ms a late step (modelled)", "Host waits a late step"),
+        *(f"Driver ms on `{name}`" for name in apart),
     )
     results = {}
     for title, changes in _VARIANTS.items():
         results[title] = rows = {
-            name: _replay(program, trace_of(run, name), changes) for name in run.settling
+            name: _replay(program, trace_of(run, name), changes) for name in run.workloads
         }
         ratios, times, waits = (
-            [row[key] for row in rows.values()] for key in ("peak_ratio", "modelled_driver_ms", "waits")
+            [rows[name][key] for name in run.settling]
+            for key in ("peak_ratio", "modelled_driver_ms", "waits")
         )
         table.row(
             title,
             f"{statistics.geometric_mean(ratios):.3f}, {max(ratios):.3f}",
             *(f"{statistics.mean(each):.2f}, {max(each):.2f}" for each in (times, waits)),
+            *(f"{rows[name]['modelled_driver_ms']:.1f}" for name in apart),
         )
     return results
 

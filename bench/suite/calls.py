@@ -3,11 +3,12 @@
 import collections
 import ctypes
 import json
+import math
 import os
 import tempfile
 from pathlib import Path
 
-from lowtide._demo.contenders import CONTENDERS, DEFAULT, EXPANDABLE, LOWTIDE
+from lowtide._demo.contenders import CONTENDERS
 from suite import native
 from suite.run import Figures, Run, Table
 from suite.traces import trace_of
@@ -29,8 +30,9 @@ def measure(run: Run) -> Figures:
     titles = (contender.title for contender in CONTENDERS)
     table = Table(f"Nanoseconds for an allocation and its free ({run.source})", "Case", *titles, "Speed-up")
     for case, row in best.items():
-        speed_up = min(row[DEFAULT.name], row[EXPANDABLE.name]) / row[LOWTIDE.name]
-        table.row(case, *(f"{time:,.0f}" for time in row.values()), f"{speed_up:.1f}")
+        default, expandable, ours = times = [row.get(each.name, math.inf) for each in CONTENDERS]
+        speed_up = f"{min(default, expandable) / ours:.1f}" if len(row) == len(times) else ""
+        table.row(case, *(f"{time:,.0f}" if time < math.inf else "full" for time in times), speed_up)
     return dict(best)
 
 
@@ -41,7 +43,7 @@ def _run_benchmarks(library: Path, traces: list[Path]) -> dict[str, float]:
         words = [os.fsencode(word) for word in (library, *flags, *traces)]
         ctypes.CDLL(str(library)).run_benchmarks(len(words), (ctypes.c_char_p * (len(words) + 1))(*words))
         found = json.load(report)["benchmarks"]
-    return {_case(each["name"]): each["real_time"] for each in found}
+    return {_case(each["name"]): each["real_time"] for each in found if not each.get("error_occurred")}
 
 
 def _case(name: str) -> str:

@@ -2,7 +2,6 @@
 
 The differences are smaller than a shared machine's drift. So in each round all contenders run the same few
 steps at once on one core, where the scheduler interleaves them, and each is charged its own processor time.
-The figure is the median of the rounds' ratios.
 """
 
 import gc
@@ -22,7 +21,7 @@ from suite.workloads import WORKLOADS
 
 _CONTENDERS = (DEFAULT, EXPANDABLE, UNTAGGED, LOWTIDE)
 _STEPS_A_TURN = 8  # the period of the leak review, which every turn must pay for
-_SECONDS_A_STEP = 0.1  # a workload's rounds go on for this long for each step of the run
+_SECONDS_A_STEP = 0.08  # a workload's rounds go on for this long for each step of the run
 
 _steps: Iterator[None]  # in a worker
 
@@ -36,12 +35,10 @@ def measure(run: Run) -> Figures:
     results = {}
     for workload in run.workloads:
         default, *others = _rounds(run, workload)
-        results[workload] = row = {"rounds": len(default), "default_ms": 1e3 * statistics.median(default)}
+        results[workload] = row = {"rounds": len(default), "default_ms": 1e3 * statistics.mean(default)}
         for contender, times in zip(rivals, others, strict=True):
-            row[contender.name] = _median(
-                [ours / theirs for ours, theirs in zip(times, default, strict=True)]
-            )
-        cells = ("{median:.3f} ± {error:.3f}".format(**row[contender.name]) for contender in rivals)
+            row[contender.name] = _ratio(times, default)
+        cells = ("{ratio:.3f} ± {error:.3f}".format(**row[contender.name]) for contender in rivals)
         table.row(workload, str(row["rounds"]), f"{row['default_ms']:.2f}", *cells)
     return results
 
@@ -64,11 +61,11 @@ def _rounds(run: Run, workload: str) -> list[list[float]]:
     return [list(times) for times in zip(*rounds, strict=True)]
 
 
-def _median(values: list[float]) -> dict[str, float]:
-    """The interval is that of the order statistics, which assumes no distribution."""
-    ordered = sorted(values)
-    low = max(0, round(len(ordered) / 2 - 0.98 * len(ordered) ** 0.5) - 1)
-    return {"median": statistics.median(ordered), "error": (ordered[-1 - low] - ordered[low]) / 2}
+def _ratio(ours: list[float], theirs: list[float]) -> dict[str, float]:
+    """Of the sums, so that what happens in few rounds counts too. The error is two standard errors."""
+    ratio = sum(ours) / sum(theirs)
+    residuals = [mine - ratio * other for mine, other in zip(ours, theirs, strict=True)]
+    return {"ratio": ratio, "error": 2 * statistics.pstdev(residuals) * len(ours) ** 0.5 / sum(theirs)}
 
 
 def _warm_up(workload: str, steps: int) -> None:

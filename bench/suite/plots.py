@@ -88,5 +88,6 @@ def _ablations(figure: Figure, variants: Figures, _source: str) -> None:
         for title, rows in zip(titles, variants.values(), strict=True):
             axes.scatter([row[key] for row in rows.values()], [title] * len(rows), 12, _COLOURS[LOWTIDE.name])
         axes.set_xlabel(label)
+    figure.axes[1].set_xscale("symlog", linthresh=1)
     figure.axes[0].invert_yaxis()
     figure.suptitle("Each mechanism's worth, a dot for each workload (simulator)")

@@ -7,16 +7,20 @@ from pathlib import Path
 from suite import native
 from suite.run import Figures, Run, Table
 
-_OPERATIONS = {"hit": 20_000, "miss": 100}
+_OPERATIONS = {"hit": 20_000, "grow": 100, "lend": 100}
 
 
 def measure(run: Run) -> Figures:
     program = native.with_core(run.folder, "scaling")
     table = Table(
-        "Instructions (simulator)", "Live blocks", "A hit and a free", "A miss, with the simulator's"
+        "Instructions (simulator, whose own are included)",
+        "Live blocks",
+        "A hit and a free",
+        "A miss that grows",
+        "A miss that borrows",
     )
     results = {}
-    for blocks in (1_000, 10_000, 100_000, 1_000_000):
+    for blocks in (1_000, 30_000, 1_000_000):
         results[str(blocks)] = row = {kind: _instructions(program, kind, blocks) for kind in _OPERATIONS}
         table.row(f"{blocks:,}", *(f"{count:,.0f}" for count in row.values()))
     return results

@@ -6,25 +6,24 @@ from pathlib import Path
 
 import torch
 
-from lowtide._demo.contenders import CONTENDERS
 from suite import native
 from suite.run import Figures, Run, Table
 from suite.traces import trace_of
-from suite.worker import run_under
+from suite.worker import contenders, peaks, run_under
 
 _PRECISION = 0.002
 
 
 def measure(run: Run) -> Figures:
     library = native.with_c10(run.folder)
-    titles = (contender.title for contender in CONTENDERS)
-    table = Table(f"The smallest card, over the live peak ({run.source})", "Workload", *titles)
+    entrants = contenders(simulated=run.simulated)
+    titles = (contender.title for contender in entrants)
+    table = Table(f"The smallest card for the trace, over the live peak ({run.source})", "Workload", *titles)
     results: Figures = {}
     for workload in run.workloads:
         trace = trace_of(run, workload)
         results[workload] = {
-            each.name: run_under(each, _search, library, trace, simulated=run.simulated)
-            for each in CONTENDERS
+            each.name: run_under(each, _search, library, trace, simulated=run.simulated) for each in entrants
         }
         found = results[workload].values()
         live = min((row["live"] for row in found if row), default=0)
@@ -37,8 +36,8 @@ def _search(library: Path, trace: Path) -> dict[str, int] | None:
     fits.argtypes, fits.restype = (ctypes.c_char_p, ctypes.c_size_t), ctypes.c_bool
     if not fits(os.fsencode(trace), torch.cuda.mem_get_info()[0]):
         return None
-    live = min(torch.cuda.memory_stats()["requested_bytes.all.peak"], torch.cuda.max_memory_allocated())
-    too_small, enough = live, torch.cuda.max_memory_reserved()
+    live, enough = peaks()
+    too_small = live
     while enough - too_small > _PRECISION * live:
         card = (too_small + enough) // 2
         too_small, enough = (too_small, card) if fits(os.fsencode(trace), card) else (card, enough)

@@ -8,8 +8,11 @@ from contextlib import contextmanager
 from typing import TypeVar
 from unittest import mock
 
+import torch
+
+import lowtide
 from lowtide import _simulator
-from lowtide._demo.contenders import DEFAULT, EXPANDABLE, LOWTIDE, Contender
+from lowtide._demo.contenders import CONTENDERS, DEFAULT, EXPANDABLE, LOWTIDE, Contender
 
 UNTAGGED = Contender("untagged", "Lowtide, tagging off")
 ASYNC = Contender("async", "cudaMallocAsync", "backend:cudaMallocAsync")
@@ -18,10 +21,27 @@ _T = TypeVar("_T")
 _BACKENDS = {DEFAULT: "native", EXPANDABLE: "native", ASYNC: "cudaMallocAsync"}
 
 
+def contenders(*, simulated: bool) -> tuple[Contender, ...]:
+    return CONTENDERS if simulated else (*CONTENDERS, ASYNC)
+
+
+def peaks() -> tuple[int, int]:
+    """A worker's peaks of live and of reserved bytes."""
+    stats = torch.cuda.memory_stats()
+    # Requested bytes include frees that await a stream, and allocated bytes include rounding.
+    # cudaMallocAsync counts only the second.
+    live = min(filter(None, (stats["requested_bytes.all.peak"], stats["allocated_bytes.all.peak"])))
+    return live, stats["reserved_bytes.all.peak"]
+
+
 def environment(contender: Contender, *, simulated: bool) -> dict[str, str]:
     # Work then finishes by the count of operations alone, so the figures do not depend on the host's speed.
     repeatable = {"LOWTIDE_SIM_LAG_MS": "0"}
-    quiet = {"TRANSFORMERS_VERBOSITY": "error", "PYTHONWARNINGS": "ignore::FutureWarning"}
+    quiet = {
+        "TRANSFORMERS_VERBOSITY": "error",
+        "PYTHONWARNINGS": "ignore::FutureWarning",
+        "TORCH_CPP_LOG_LEVEL": "ERROR",
+    }
     return {**contender.environment(simulated=simulated), **repeatable, **quiet}
 
 
@@ -44,10 +64,6 @@ def run_under(contender: Contender, function: Callable[..., _T], *arguments: obj
 
 
 def _take_on(contender: Contender) -> None:
-    import torch
-
-    import lowtide
-
     if contender in (LOWTIDE, UNTAGGED):
         lowtide.install(tagging=contender == LOWTIDE)
     elif contender == EXPANDABLE:

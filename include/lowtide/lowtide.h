@@ -14,6 +14,8 @@ struct CUstream_st;
 namespace lowtide {
 
 // A cudaStream_t or CUstream. Null is the device's default stream.
+// Synchronise a stream that has allocated before destroying it: a new stream with the same handle inherits
+// its freed blocks at once.
 using StreamHandle = CUstream_st*;
 
 // A bad argument or option, or a failed driver call. Live blocks and counts are as they were.
@@ -33,7 +35,7 @@ struct Statistics {
 };
 
 // Sets options, written as in LOWTIDE_CONF ("limit:8GiB,headroom:2%"), which wins where both name one.
-// Throws once other options are in use, so call it before the first allocation.
+// Throws once other options are in use, so call it before anything that names a device.
 void configure(std::string_view options);
 
 // Returns memory for use on `stream`, aligned to 512 bytes; null if the device is full or `bytes` is zero.

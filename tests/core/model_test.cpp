@@ -20,9 +20,10 @@ TEST_P(ModelTest, RandomProgramsMatchTheShadow) {
     for (int step = 0; step < 1200; ++step) model.step();
     for (const auto& [what, count] : model.finish()) total[what] += count;
   }
-  for (const char* what : {"moves", "waits", "out of memory", "justified refusals", "driver errors",
-                           "replays", "allocations in a pool", "loans from a pool", "restored checkpoints",
-                           "blocks shared again", "destroyed streams", "blocks at chosen addresses"}) {
+  for (const char* what :
+       {"moves", "waits", "out of memory", "justified refusals", "driver errors", "replays",
+        "allocations in a pool", "loans from a pool", "restored checkpoints", "blocks shared again",
+        "blocks received", "destroyed streams", "blocks at chosen addresses"}) {
     EXPECT_GT(total[what], 0) << what;
   }
 }

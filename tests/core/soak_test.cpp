@@ -8,6 +8,7 @@
 
 #include "bridge/process.h"
 #include "fixture.h"
+#include "model/receiver.h"
 
 namespace lowtide::testing {
 namespace {
@@ -53,7 +54,7 @@ void expect_flat(size_t iterations, const Iteration& iterate) {
   EXPECT_EQ(late.addresses, early.addresses);
   EXPECT_LE(late.highest_offset, early.highest_offset + early.highest_offset / 4);
   EXPECT_LE(late.events, early.events + early.events / 4 + 4);
-  EXPECT_EQ(late.descriptors, early.descriptors);
+  EXPECT_LE(late.descriptors, early.descriptors + 2);  // The sharing thread may not have closed its last yet.
   EXPECT_LE(late.heap, early.heap + 256 * kKiB);
   EXPECT_LE(late.resident, early.resident + kMiB);
 }
@@ -129,6 +130,32 @@ TEST(SoakTest, StreamsThatAreDestroyed) {
       for (StreamHandle stream : streams) lowtide_sim_stream_destroy(stream);
     });
     EXPECT_EQ(process::device(0).statistics().events.retries, 0);
+  });
+}
+
+TEST(SoakTest, GraphsAndSharedBlocksComeAndGo) {
+  in_own_process("^$", [] {
+    Trainer trainer(0);
+    Device& device = process::device(0);
+    StreamHandle side = new_stream();
+    expect_flat(5'000, [&](size_t number) {
+      trainer.step(nullptr, side);
+      const PoolId pool{0, number + 1};
+      device.begin_pool_scope(
+          pool, [](StreamHandle) { return true; }, /*is_capture=*/true);
+      lowtide_sim_begin_capture(0, side);
+      void* block = allocate(kKiB, 0, side);
+      EXPECT_EQ(lowtide_sim_end_capture(0, side), 0);
+      device.end_pool_scope(pool);
+      device.release_pool(pool);
+      if (number % 10 == 0) {
+        stamp(address_of(block), kKiB, number);
+        const sharing::Shared shared = sharing::share(device, *device.backing_of(address_of(block)));
+        EXPECT_TRUE(arrives_intact(device.gpu(), shared, kKiB, number));
+      }
+      EXPECT_TRUE(lowtide::free(block));
+      device.trim(pool);
+    });
   });
 }
 

@@ -8,6 +8,7 @@
 #include "bridge/books.h"
 #include "bridge/process.h"
 #include "fixture.h"
+#include "model/receiver.h"
 
 namespace lowtide::testing {
 namespace {
@@ -91,6 +92,15 @@ void use_a_pool_briefly() {
   EXPECT_TRUE(lowtide::free(block));
 }
 
+void share_a_block() {
+  const Address block = address_of(allocate(kKiB, 1));
+  if (block == Address::kNull) return;
+  stamp(block, kKiB, 7);
+  Device& device = process::device(1);
+  EXPECT_TRUE(arrives_intact(device.gpu(), sharing::share(device, *device.backing_of(block)), kKiB, 7));
+  lowtide::free(pointer_to(block));
+}
+
 // Repeats a job on a thread of its own while it lives.
 std::jthread repeating(void (*job)()) {
   return std::jthread([job](const std::stop_token& stop) {
@@ -113,6 +123,14 @@ TEST(ThreadsTest, AllocateFreeEachOthersBlocksTrimAndReportAtOnce) {
     EXPECT_EQ(statistics(0).live_bytes + statistics(1).live_bytes, 0);
     EXPECT_EQ(lowtide_sim_used(0) + lowtide_sim_used(1), 0);
     EXPECT_GT(statistics(0).moves + statistics(1).moves, 0);
+  });
+}
+
+// Apart from the above, because the simulator's export copies a chunk, and so loses others' writes to it.
+TEST(ThreadsTest, ShareWhileOthersTrimAndReport) {
+  in_own_process("^$", [] {
+    const std::array bystanders{repeating(trim), repeating(report_everything)};
+    for (int shared = 0; shared < 50; ++shared) share_a_block();
   });
 }
 

@@ -1,9 +1,6 @@
-#include <unistd.h>
-
 #include "base/log.h"
-#include "driver/sharing.h"
 #include "model/model.h"
-#include "sharing/sharing.h"
+#include "model/receiver.h"
 
 namespace lowtide::testing {
 namespace {
@@ -154,10 +151,10 @@ void Model::share() {
   block->second.shared_as = shared.handle;
   if (backing.chunk_size == 0) return;
   LOWTIDE_CHECK(sharing::open(card_.gpu(), shared.handle).get() == pointer_to(backing.memory.begin));
-  LOWTIDE_CHECK(card_->with_chunks(backing.memory, backing.serial, [&](Address address, driver::Chunk chunk) {
-    // Exporting is slow on the simulator, which copies the chunk.
-    if (address == backing.memory.begin && choose_(32) == 0) close(driver::export_chunk(chunk));
-  }));
+  // Exporting is slow on the simulator, which copies each chunk.
+  if (with_faults_ || backing.memory.size > 16 * kMiB || choose_(4) != 0) return;
+  LOWTIDE_CHECK(arrives_intact(card_.gpu(), shared, block->second.bytes, block->second.mark));
+  ++reached_["blocks received"];
 }
 
 }  // namespace lowtide::testing

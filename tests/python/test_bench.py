@@ -10,7 +10,7 @@ from suite import driver_work
 
 
 def test_a_call_over_a_range_is_charged_for_each_handle():
-    before = dict.fromkeys(("cudaMalloc", "cudaFree", *driver_work.MICROSECONDS, "mappings", "waits"), 0)
+    before = dict.fromkeys((*driver_work.CALLS, "mappings", "waits"), 0)
     ten_moved = before | {"cuMemUnmap": 1, "cuMemMap": 10, "cuMemSetAccess": 1}
     found = driver_work.per_step(before, ten_moved, steps=2)
     assert found == {"driver_calls": 6, "modelled_driver_ms": 10 * (34 + 2 + 38) / 2 / 1e3, "waits": 0}

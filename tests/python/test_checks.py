@@ -23,6 +23,7 @@ def test_each_breakage_still_fits_the_code(name):
         ("allocator/placement/a.h", "<vector>", True),
         ("allocator/placement/a.h", '"device/device.h"', False),
         ("allocator/placement/a.h", '"../device/device.h"', False),
+        ("allocator/placement/a.h", "<device/device.h>", False),
         ("allocator/streams/a.cpp", "<cuda.h>", False),
         ("allocator/streams/a.cpp", '"driver/library.h"', False),
         ("allocator/bridge/a.cpp", "<c10/core/Allocator.h>", False),

@@ -14,6 +14,7 @@ from torch import cuda
 
 import lowtide
 from lowtide import _simulator
+from lowtide._leaks import sites
 from models import Net, train
 from tensors import block, intact, stamp
 
@@ -66,31 +67,51 @@ def test_a_child_forked_amid_allocations_drops_its_tensors_and_exits():
             if (child := os.fork()) == 0:
                 signal.signal(signal.SIGALRM, signal.SIG_DFL)
                 signal.alarm(60)
-                inherited.clear()
-                with lowtide.scope("worker"):
-                    torch.nn.ReLU()(torch.ones(1))
-                os._exit(lowtide.metrics()["live"])
+                status = 1
+                try:
+                    inherited.clear()
+                    with lowtide.scope("worker"):
+                        torch.nn.ReLU()(torch.ones(1))
+                    status = int(lowtide.metrics()["live"] != 0)
+                finally:
+                    os._exit(status)
             assert os.waitpid(child, 0)[1] == 0
 
 
 @pytest.mark.gpu(mib=1024)
-def test_ctrl_c_ends_an_allocation_that_waits_for_a_stuck_stream():
+@pytest.mark.parametrize("calls_back", [False, True])
+@pytest.mark.parametrize("raised", [KeyboardInterrupt, SystemExit, TimeoutError])
+def test_a_signal_during_an_allocation_that_waits_reaches_the_program(raised, calls_back):
+    def handle(*_):
+        raise raised
+
     def interrupt_the_wait():
         while lowtide.metrics()["waits"] == 0:
             time.sleep(0.001)
         os.kill(os.getpid(), signal.SIGINT)
 
-    signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.signal(signal.SIGINT, handle)
+    if calls_back:  # Python's next instruction is then inside the allocation.
+        sites.observe_growth(lambda *_: None)
     hole, weights, stuck = block(256), stamp(block(64), 1), cuda.Stream()
     _simulator.meter().block(stuck.cuda_stream)
     del hole
     threading.Thread(target=interrupt_the_wait).start()
-    with pytest.raises(KeyboardInterrupt):
+    with pytest.raises(raised):
         block(300)
-        time.sleep(60)
+        for _ in range(1000):
+            time.sleep(0.01)
     _simulator.meter().unblock(stuck.cuda_stream)
     assert intact(weights, 1)
     assert cuda.memory_allocated() == weights.nbytes
+
+
+@pytest.mark.gpu(mib=1024)
+def test_a_fault_in_a_callback_costs_only_the_line():
+    seen = []
+    sites.observe_growth(lambda *growth: (seen.append(growth), 1 / 0))
+    assert len(block(8)) == 8 << 20
+    assert seen == [(0, 8 << 20)]
 
 
 ENDINGS = {
@@ -108,9 +129,10 @@ ENDINGS = {
 def test_the_process_exits(ending, run_script, tmp_path):
     last_line, status, on_stderr = ENDINGS[ending]
     script = f"""
-        import os, signal, time, lowtide, torch
+        import atexit, os, signal, time, lowtide, torch
         from lowtide import _simulator
 
+        atexit.register(lambda: print(meter.hazards()))  # The last to run; a wait for stuck work is a hazard.
         signal.signal(signal.SIGINT, signal.default_int_handler)
         lowtide.install(release_after="10ms", record="record")
         meter, side = _simulator.meter(), torch.cuda.Stream()
@@ -122,4 +144,5 @@ def test_the_process_exits(ending, run_script, tmp_path):
     result = run_script(script, mib=1024, check=False)
     assert result.returncode == status, result.stderr
     assert on_stderr in result.stderr
+    assert result.stdout == "0\n"
     assert '"type":"end"' in next((tmp_path / "record").glob("*/*.jsonl")).read_text()

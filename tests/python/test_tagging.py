@@ -167,7 +167,7 @@ def test_a_borrowed_module_is_named_and_does_not_hide_an_interruption():
     model(block(1))
     with pytest.raises(KeyboardInterrupt):
         model(block(1), interrupted=True)
-    model(block(1))
+    kept.append(borrowed(block(1)))
     kept.append(block(1))
     assert held() == {("ReLU", "forward"): 3 * MIB, ("(none)", "other"): MIB}
 

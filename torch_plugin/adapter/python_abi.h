@@ -1,5 +1,5 @@
-// The little of CPython's stable ABI that the hooks need. It is declared here because many machines that
-// train have no Python.h, and one compiled adapter then serves every Python version.
+// The little of CPython's stable ABI that hooks and callbacks need. It is declared here because many machines
+// that train have no Python.h, and one compiled adapter then serves every Python version.
 #pragma once
 
 #include <c10/util/python_stub.h>
@@ -20,6 +20,18 @@ long PyLong_AsLong(PyObject* number);
 PyObject* PyLong_FromLong(long number);
 PyObject* PyErr_Occurred();
 int PyErr_BadArgument();
+
+int PyGILState_Ensure();
+void PyGILState_Release(int state);
+PyObject* PyObject_CallFunction(PyObject* callable, const char* format, ...);
+void Py_DecRef(PyObject* object);
+int PyErr_CheckSignals();
+extern PyObject* PyExc_Exception;
+int PyErr_ExceptionMatches(PyObject* type);
+void PyErr_Clear();
+void PyErr_Fetch(PyObject** type, PyObject** value, PyObject** traceback);
+void PyErr_Restore(PyObject* type, PyObject* value, PyObject* traceback);
+int Py_AddPendingCall(int (*call)(void*), void* argument);
 
 }  // extern "C"
 #pragma GCC visibility pop

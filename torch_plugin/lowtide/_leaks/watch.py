@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from lowtide import _frames
 from lowtide._errors import LeakWarning
-from lowtide._leaks import budgets, evidence, sites, survey
+from lowtide._leaks import budgets, evidence, survey
 from lowtide._leaks.survey import Confidence, Leak, Moment, Suspect
 from lowtide._tagging import native
 from lowtide._text import counted, format_bytes
@@ -29,7 +29,6 @@ _warned_at: dict[tuple[int, str, str], int] = {}  # each account's bytes at its 
 
 def on_iteration() -> None:
     global _ticks
-    sites.raise_if_interrupted()
     _ticks += 1
     is_due = _ticks >= _next_review or window is not None or budgets.by_pattern
     if not is_due or not _lock.acquire(blocking=False):

@@ -69,13 +69,8 @@ def _before_forward(module: nn.Module, _arguments: object) -> None:
         if entry is None or entry.is_root:
             if (adapter := native.adapter) is None:
                 return
-            caller = adapter.current_owner()
-            # Some models call modules that are not their own. Such a call need be checked only once.
-            if not (caller and entry and entry.last_caller == caller):
-                _leave_what_was_interrupted(adapter, modules=1, steps=0)
-                entry = entry or names.name_new(module, adapter.current_owner())
-                if entry and entry.is_root:
-                    entry.last_caller = caller if adapter.is_inside(MODULE) else NO_OWNER
+            _leave_what_was_interrupted(adapter, modules=1, steps=0)
+            entry = entry or names.name_new(module, adapter.current_owner())
         if not (entry and _enter_module(entry.owner) and iterations.on_outermost_call(module)):
             return
     except Exception as error:

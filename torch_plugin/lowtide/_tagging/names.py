@@ -19,7 +19,7 @@ _CLASS_PREFIXES = ("FSDP", "Parametrized")
 
 
 class Entry:
-    __slots__ = ("is_root", "last_caller", "module", "name", "owner", "root")
+    __slots__ = ("is_root", "module", "name", "owner", "root")
 
     def __init__(self, module: nn.Module, name: str, root: nn.Module) -> None:
         key = id(module)
@@ -28,7 +28,6 @@ class Entry:
         self.owner = native.acquire_owner(name)
         self.root = weakref.ref(root)
         self.is_root = module is root
-        self.last_caller = native.NO_OWNER  # of a root: the module that was last seen to call it
 
 
 entries: dict[int, Entry] = {}

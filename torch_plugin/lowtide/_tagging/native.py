@@ -16,17 +16,17 @@ _LONGEST_NAME = 16_384
 # What a thread can be inside of, as in label_stack.h. An enum's members are too slow to read in a hook.
 MODULE, SCOPE, GROWING_SCOPE, OPTIMIZER, CLOSURE = range(5)
 
+library: ctypes.PyDLL | None = None  # the adapter, once accounting has been on; calls to it keep the GIL
 adapter: ModuleType | None = None  # the functions of hook_calls.cpp; None while accounting is off
 why_off = "Lowtide is not installed with tagging on"
 on_switch_off: list[Callable[[], None]] = []
 
 
-def switch_on(library: ctypes.CDLL) -> None:
-    global adapter
+def switch_on(loaded: ctypes.CDLL) -> None:
+    global adapter, library
+    library = ctypes.PyDLL(loaded._name, handle=loaded._handle)
     calls = ModuleType("lowtide.adapter")
-    ctypes.PyDLL(library._name, handle=library._handle).lowtide_adapter_add_hook_calls(
-        ctypes.py_object(calls)
-    )
+    library.lowtide_adapter_add_hook_calls(ctypes.py_object(calls))
     adapter = calls
     adapter.set_tagging(1)
 
@@ -34,11 +34,11 @@ def switch_on(library: ctypes.CDLL) -> None:
 def switch_off(fault: Exception | None) -> None:
     """A fault in accounting must never stop the job, so it costs the accounting and one warning."""
     global adapter, why_off
-    library, adapter = adapter, None
-    if library is None and "fault" in why_off:
+    calls, adapter = adapter, None
+    if calls is None and "fault" in why_off:
         return
-    if library is not None:
-        library.set_tagging(0)
+    if calls is not None:
+        calls.set_tagging(0)
     _core.library().lowtide_switch_accounting_off()
     for forget in on_switch_off:
         forget()
