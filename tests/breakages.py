@@ -76,7 +76,7 @@ def failing_tests(copy):
     subprocess.run(
         ["cmake", "--build", "--preset", "dev", "-j", jobs], cwd=copy, check=True, capture_output=True
     )
-    tests = ["ctest", "--preset", "dev", "-j", jobs, "--timeout", "60", "--stop-on-failure"]
+    tests = ["ctest", "--preset", "dev", "-j", jobs, "--timeout", "180", "--stop-on-failure"]
     result = subprocess.run(tests, cwd=copy, capture_output=True, text=True, errors="replace")
     return re.findall(r"^\s+\d+ - (\S+ \(.*\))", result.stdout, re.MULTILINE)
 

@@ -165,6 +165,16 @@ TEST_F(StreamsTest, GrowthForSpeedLeavesSomeOfTheCard) {
   EXPECT_LE(lowtide_sim_peak(0), 950 * kMiB);
 }
 
+TEST_F(StreamsTest, AMissBesideAnotherStreamsCaptureTakesNoFence) {
+  Card card;
+  blocks_between_holes(card, 4);
+  StreamHandle capturing = new_stream();
+  card->mark_capture(true);
+  lowtide_sim_begin_capture(0, capturing);
+  EXPECT_NE(card.use(100 * kMiB, new_stream()), Address::kNull);
+  EXPECT_EQ(lowtide_sim_end_capture(0, capturing), 0);
+}
+
 TEST_F(StreamsTest, AMissOnACapturingStreamTakesNoFence) {
   Card card;
   blocks_between_holes(card, 4);

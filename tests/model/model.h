@@ -101,6 +101,7 @@ class Model {
   std::vector<Graph> graphs_;
   std::vector<MemPool> pools_;
   StreamHandle graph_stream_ = new_stream();
+  bool is_capturing_ = false;
   uint64_t last_mark_ = 0;
   size_t neighbour_bytes_ = 0;
   double fraction_ = 1;

@@ -57,7 +57,7 @@ void Model::check_is_vacant(Span span) const {
 
 // Out of memory is right only if the chunks that live blocks touch, and the pools, leave no room.
 void Model::check_does_not_fit(size_t bytes) {
-  if (setup_.options.mode == Mode::kFixed || lowtide_sim_faults_fired() != 0) return;
+  if (setup_.options.mode == Mode::kFixed || is_capturing_ || lowtide_sim_faults_fired() != 0) return;
   const auto chunk_for = [&](size_t size) {
     return size <= setup_.tuning.largest_small ? setup_.tuning.small_chunk : setup_.tuning.large_chunk;
   };

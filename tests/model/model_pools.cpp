@@ -56,6 +56,7 @@ void Model::capture_graph() {
   card_->begin_pool_scope(
       pool, [this](StreamHandle stream) { return stream == graph_stream_; }, /*is_capture=*/true);
   lowtide_sim_begin_capture(0, graph_stream_);
+  is_capturing_ = true;
   std::vector<Span> scratch;
   const bool driver_failed = !succeeds([&] {
     for (size_t count = choose_(4); count > 0; --count) {
@@ -63,10 +64,12 @@ void Model::capture_graph() {
       const Address block = card_->allocate({bytes, graph_stream_});
       block != Address::kNull ? scratch.push_back({block, bytes}) : void(++out_of_memory_);
       if (!live_.empty()) free_some_block();
+      if (choose_(2) == 0) allocate();  // on a stream that is not capturing
       if (choose_(8) == 0) choose_(2) == 0 ? trim() : tick();
     }
   });
   LOWTIDE_CHECK_OP(lowtide_sim_end_capture(0, graph_stream_), ==, 0);
+  is_capturing_ = false;
   card_->end_pool_scope(pool);
   if (driver_failed) note_driver_error();
   for (const Span block : scratch) check_is_vacant(block);
