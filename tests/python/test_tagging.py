@@ -167,9 +167,10 @@ def test_a_borrowed_module_is_named_and_does_not_hide_an_interruption():
     model(block(1))
     with pytest.raises(KeyboardInterrupt):
         model(block(1), interrupted=True)
-    kept.append(borrowed(block(1)))
+    for _ in range(16):
+        borrowed(block(1))
     kept.append(block(1))
-    assert held() == {("ReLU", "forward"): 3 * MIB, ("(none)", "other"): MIB}
+    assert held() == {("ReLU", "forward"): 2 * MIB, ("(none)", "other"): MIB}
 
 
 def test_scopes():
@@ -255,7 +256,7 @@ def test_inference_counts_calls_of_the_model_and_step_overrides_it():
 
 
 def test_a_fault_switches_accounting_off_with_one_warning(monkeypatch):
-    monkeypatch.setattr(iterations, "on_outermost_call", lambda _module: 1 / 0)
+    monkeypatch.setattr(iterations, "on_outermost_call", lambda *_: 1 / 0)
     with warnings.catch_warnings(record=True) as caught, lowtide.scope("job"):
         warnings.simplefilter("always")
         assert len(list(train(Net().cuda(), 5))) == 5

@@ -23,6 +23,9 @@ from lowtide._tagging.native import CLOSURE, MODULE, NO_OWNER, OPTIMIZER
 
 _Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 _CALLERS = (torch_module.__file__, sys.modules[Optimizer.__module__].__file__, __file__)
+# Models call some modules that are not their own, in every layer. Walking the stack for each would cost 2% of
+# a step, so once one has been found inside another module, it is taken to be for this many calls.
+_UNCHECKED_CALLS = 15
 
 # Bound once, since these two run for every module call.
 _enter_module: Callable[[int], int]
@@ -69,9 +72,14 @@ def _before_forward(module: nn.Module, _arguments: object) -> None:
         if entry is None or entry.is_root:
             if (adapter := native.adapter) is None:
                 return
-            _leave_what_was_interrupted(adapter, modules=1, steps=0)
-            entry = entry or names.name_new(module, adapter.current_owner())
-        if not (entry and _enter_module(entry.owner) and iterations.on_outermost_call(module)):
+            if entry and entry.unchecked_calls and adapter.is_inside(MODULE):
+                entry.unchecked_calls -= 1
+            else:
+                _leave_what_was_interrupted(adapter, modules=1, steps=0)
+                entry = entry or names.name_new(module, adapter.current_owner())
+                if entry:
+                    entry.unchecked_calls = _UNCHECKED_CALLS if adapter.is_inside(MODULE) else 0
+        if not (entry and _enter_module(entry.owner) and iterations.on_outermost_call(module, entry)):
             return
     except Exception as error:
         return native.switch_off(error)

@@ -1,6 +1,5 @@
 """Decides which module calls and optimizer steps move the clock. See clock.h for what it makes of them."""
 
-import collections
 import weakref
 from collections.abc import Callable
 from typing import Generic, TypeVar
@@ -10,6 +9,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from lowtide._tagging import native
+from lowtide._tagging.names import Entry
 
 _T = TypeVar("_T")
 
@@ -22,14 +22,14 @@ class _Lead(Generic[_T]):
 
     def __init__(self, patience: int) -> None:
         self._patience = patience
-        self._turns: collections.Counter[int] = collections.Counter()
+        self._turns: dict[int, int] = {}
         self.get: Callable[[], _T | None] = lambda: None
 
     def takes_turn(self, who: _T, outranks: bool = False) -> bool:
         lead = self.get()
         if lead is not who:
-            self._turns[id(who)] += 1
-            is_forgotten = self._turns[id(who)] >= self._patience or len(self._turns) > 4096
+            turns = self._turns[id(who)] = self._turns.get(id(who), 0) + 1
+            is_forgotten = turns >= self._patience or len(self._turns) > 4096
             if lead is not None and not outranks and not is_forgotten:
                 return False
             self.get = weakref.ref(who)
@@ -45,13 +45,14 @@ _has_one_optimizer = True
 optimizer_steps = 0
 
 
-def on_outermost_call(module: nn.Module) -> bool:
+def on_outermost_call(module: nn.Module, entry: Entry) -> bool:
     """Whether the clock moved."""
     global _model_has_parameters, _optimizers_stepped
     lead = _model.get()
     if module is not lead:
         # Losses, metrics and data transforms are modules too, but they set the pace only if no model does.
-        has_parameters = next(nn.Module.parameters(module), None) is not None
+        has_parameters = entry.has_parameters or next(nn.Module.parameters(module), None) is not None
+        entry.has_parameters = has_parameters
         if lead is not None and _model_has_parameters and not has_parameters:
             return False
         if not _model.takes_turn(module, outranks=has_parameters and not _model_has_parameters):

@@ -19,7 +19,7 @@ _CLASS_PREFIXES = ("FSDP", "Parametrized")
 
 
 class Entry:
-    __slots__ = ("is_root", "module", "name", "owner", "root")
+    __slots__ = ("has_parameters", "is_root", "module", "name", "owner", "root", "unchecked_calls")
 
     def __init__(self, module: nn.Module, name: str, root: nn.Module) -> None:
         key = id(module)
@@ -28,6 +28,9 @@ class Entry:
         self.owner = native.acquire_owner(name)
         self.root = weakref.ref(root)
         self.is_root = module is root
+        # The hooks remember these, to spare most calls a search.
+        self.has_parameters = False
+        self.unchecked_calls = 0
 
 
 entries: dict[int, Entry] = {}
