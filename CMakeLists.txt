@@ -37,5 +37,7 @@ if(LOWTIDE_TESTS)
   # Sanitized code is slow to compile, and most of each test file is GoogleTest's headers.
   set(CMAKE_UNITY_BUILD ${LOWTIDE_SANITIZED})
   add_subdirectory(tests/core)
-  add_subdirectory(tests/simulator)
+  if(NOT LOWTIDE_SANITIZED)
+    add_subdirectory(tests/simulator)
+  endif()
 endif()

@@ -1,7 +1,7 @@
 # make demo        compare Lowtide with PyTorch's allocators, on the GPU or else on the simulator
 # make test        the C++ and Python tests (or one half: test-core, test-python)
 # make bench       the figures of docs/benchmarks.md, on the GPU or else on the simulator
-# make sanitize    the C++ tests under the address, undefined-behaviour and thread sanitizers
+# make sanitize    the core's tests under the address, undefined-behaviour and thread sanitizers
 # make fuzz        libFuzzer on the core, the option parser and the readers, for FUZZ_SECONDS each
 # make breakages   break the core on purpose, and see the tests notice
 # make lint        clang-format, clang-tidy, ruff, mypy and the direction of includes

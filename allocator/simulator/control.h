@@ -43,7 +43,7 @@ void lowtide_sim_fail(const char* name, size_t skip, size_t times, int code);
 // Removes the rules and the poison.
 void lowtide_sim_clear_faults(void);
 size_t lowtide_sim_faults_fired(void);
-// A sticky error, as after a kernel's illegal access: every later call returns `code`.
+// A sticky error, as after a kernel's illegal access: later calls return `code`.
 void lowtide_sim_poison(int code);
 
 // The stream is non-blocking, like PyTorch's.

@@ -3,7 +3,12 @@
 namespace lowtide::sim {
 
 CUresult Faults::intercept(const CallSite& call) {
-  CUresult result = call.kind() == CallSite::Kind::kErrorText ? CUDA_SUCCESS : sticky_error();
+  CUresult result = sticky_error();
+  // Asking whether there is a context uses none. PyTorch asks in a destructor, while it unwinds from the
+  // error.
+  if (result != CUDA_SUCCESS &&
+      (call.kind() == CallSite::Kind::kErrorText || call.name() == "cuDevicePrimaryCtxGetState"))
+    result = CUDA_SUCCESS;
   if (result != CUDA_SUCCESS || !armed_) return result;
 
   std::lock_guard guard(lock_);

@@ -4,6 +4,12 @@ function(lowtide_tests name)
   gtest_discover_tests(${name} DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES)
 endfunction()
 
+if(CMAKE_CXX_FLAGS MATCHES "-fsanitize=thread")
+  # The other files start no thread.
+  lowtide_tests(lowtide_core_tests misuse_test.cpp streams_test.cpp threads_test.cpp)
+  return()
+endif()
+
 lowtide_tests(lowtide_core_tests
   accounting_test.cpp
   device_test.cpp

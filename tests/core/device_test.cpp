@@ -1,5 +1,3 @@
-#include <thread>
-
 #include "fixture.h"
 
 namespace lowtide::testing {

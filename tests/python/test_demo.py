@@ -37,6 +37,7 @@ def run_of(contender, live, reserved):
     return Run(contender, [Sample(size * GIB, reserved * GIB, 0.01, 2.5) for size in live])
 
 
+@pytest.mark.any_torch
 def test_without_a_gpu_the_demo_compares_all_three_on_the_simulator():
     # The user's own allocator settings must not reach the contenders.
     variables = {"CUDA_VISIBLE_DEVICES": ""} if harness.has_driver() else {}

@@ -14,6 +14,8 @@ import lowtide
 from lowtide import _command
 from models import Net, batch
 
+pytestmark = pytest.mark.any_torch
+
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 

@@ -7,6 +7,7 @@ import pytest
 import readers
 
 
+@pytest.mark.any_torch
 @pytest.mark.gpu(install=False)
 @pytest.mark.parametrize("target", [readers.fuzz_record, readers.fuzz_snapshot])
 def test_a_changed_file_is_read_or_refused(target):
