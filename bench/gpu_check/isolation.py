@@ -13,6 +13,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from lowtide._install import clean_exit
+
 _OUTPUT_TAIL = 4000
 _REAP_SECONDS = 5  # a process stuck inside the driver may outlive SIGKILL
 
@@ -94,6 +96,7 @@ def _describe_exit(status: int, output: str) -> str | None:
 
 
 def _serve(target: str, arguments: str, destination: str) -> None:
+    clean_exit.start()  # PyTorch's own allocators are probed too.
     module, function = target.split(":")
     items: Iterator[object] = getattr(importlib.import_module(module), function)(*json.loads(arguments))
     with Path(destination).open("a") as file:

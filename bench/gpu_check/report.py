@@ -2,6 +2,7 @@
 
 import json
 import platform
+import textwrap
 from datetime import datetime, timezone
 from importlib import metadata
 from pathlib import Path
@@ -63,7 +64,8 @@ class Report:
                 f"  {claim['status']:8}{claim['claim']}"
                 + (f" ({claim['reason']})" if "reason" in claim else "")
             )
-        print(f"  {FAILED:8}{outcome.error}\n" if outcome.error else "", end="", flush=True)
+        print(f"  {FAILED:8}{outcome.error}\n" if outcome.error else "", end="")
+        print(textwrap.indent(entry.get("output", ""), "  | "), end="", flush=True)
 
     def close(self, error: str | None) -> bool:
         """Returns whether the run passed."""

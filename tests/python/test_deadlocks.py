@@ -146,3 +146,19 @@ def test_the_process_exits(ending, run_script, tmp_path):
     assert on_stderr in result.stderr
     assert result.stdout == "0\n"
     assert '"type":"end"' in next((tmp_path / "record").glob("*/*.jsonl")).read_text()
+
+
+def test_exit_waits_for_a_thread_that_holds_a_backward_pass_s_context(run_script):
+    """Autograd's own thread is rarely late enough, so here another stands in for it."""
+    script = """
+        import atexit, contextvars, threading, time, lowtide
+
+        atexit.register(lambda: print(len(held)))  # The last to run.
+        lowtide.install()
+        held = [contextvars.copy_context()]
+        late = threading.Thread(target=lambda: (exiting.wait(), time.sleep(0.01), held.clear()), daemon=True)
+        exiting = threading.Event()
+        atexit.register(exiting.set)
+        late.start()
+    """
+    assert run_script(script).stdout == "0\n"

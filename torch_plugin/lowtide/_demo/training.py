@@ -11,6 +11,7 @@ import lowtide
 from lowtide._demo import model, task
 from lowtide._demo.contenders import LOWTIDE
 from lowtide._demo.runs import Sample
+from lowtide._install import clean_exit
 
 
 def _train(batch: int) -> Iterator[Sample]:
@@ -32,6 +33,7 @@ def _train(batch: int) -> Iterator[Sample]:
 
 
 def _main(contender: str, steps: str, batch: str) -> None:
+    clean_exit.start()  # PyTorch's own allocators need it too.
     if contender == LOWTIDE.name:
         lowtide.install()
     for sample in itertools.islice(_train(int(batch)), int(steps)):

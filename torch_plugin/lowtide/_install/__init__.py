@@ -6,7 +6,7 @@ import warnings
 
 from lowtide import _job, _tagging
 from lowtide._errors import LowtideError
-from lowtide._install import adapter, checks, options, sharing
+from lowtide._install import adapter, checks, clean_exit, options, sharing
 from lowtide._install.handle import AllocatorHandle
 from lowtide._leaks import watch
 
@@ -63,6 +63,7 @@ def _install(given: dict[str, object]) -> None:
         # NCCL would register a captured buffer as one piece of memory, and fault on one that spans chunks.
         os.environ.setdefault("NCCL_GRAPH_REGISTER", "0")
         sharing.start()
+        clean_exit.start()
         if chosen["tagging"]:
             _tagging.start(library, on_iteration=watch.on_iteration)
         _job.start(chosen["record"])
