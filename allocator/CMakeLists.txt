@@ -14,6 +14,7 @@ add_library(lowtide SHARED
   placement/search.cpp
   policy/options.cpp
   policy/quantity.cpp
+  policy/trim_habit.cpp
   policy/watermark.cpp
   accounting/label_stack.cpp
   accounting/ledger.cpp

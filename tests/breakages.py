@@ -57,8 +57,13 @@ BREAKAGES = {
     ),
     "move a chunk that a live block touches": (
         "device/expandable_arena.cpp",
-        "whole = inner(run->span",
-        "whole = outer(run->span",
+        "whole = chunks_.within(part)",
+        "whole = part.size == 0 ? part : chunks_.around(part)",
+    ),
+    "release part of a long chunk": (
+        "device/expandable_arena.cpp",
+        "chunks_.around({whole.end() - taken, taken})",
+        "outer({whole.end() - taken, taken}, shape_.chunk_size)",
     ),
     "lose an event": ("streams/deferred_frees.cpp", "device.events.give_back(marker.event);", ""),
     "leave a destroyed stream its slivers": ("placement/layout.cpp", "other.blocks_out == 0", "false"),

@@ -10,8 +10,8 @@ Probe::Verdict try_one_chunk(driver::ChunkKind kind, size_t size) {
   ChunkMap chunks(kind, size);
   const std::optional<Span> addresses = chunks.reserve(size, size);
   if (!addresses) throw DriverError("cuMemAddressReserve found no addresses");
-  return chunks.create(1) && chunks.map({addresses->begin, size}) ? Probe::Verdict::kWorks
-                                                                  : Probe::Verdict::kCardFull;
+  return chunks.top_up(size) && chunks.map({addresses->begin, size}) ? Probe::Verdict::kWorks
+                                                                     : Probe::Verdict::kCardFull;
 }
 
 }  // namespace

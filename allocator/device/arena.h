@@ -37,6 +37,7 @@ struct Plan {
   size_t moved_bytes = 0;
   size_t moved_chunks = 0;
   size_t created_bytes = 0;
+  bool in_long_chunks = false;  // a new one for each vacancy, and the donors are released
   bool during_capture = false;
 };
 

@@ -14,6 +14,7 @@
 #include "device/views.h"
 #include "placement/block_table.h"
 #include "policy/options.h"
+#include "policy/trim_habit.h"
 #include "policy/watermark.h"
 #include "streams/deferred_frees.h"
 #include "streams/fences.h"
@@ -85,7 +86,7 @@ class Device final : private BackingObserver {
   Division division();
   std::optional<Backing> backing_of(Address address) const;
   // Visits the chunks with the lock held, unless the memory is no longer what `serial` named.
-  bool with_chunks(Span memory, uint64_t serial, const std::function<void(Address, driver::Chunk)>& visit);
+  bool with_chunks(Span memory, uint64_t serial, const std::function<void(Span, driver::Chunk)>& visit);
   // In address order. `also` runs with the lock still held.
   std::vector<SegmentView> segments(const std::function<void()>& also = {}) const;
 
@@ -112,6 +113,9 @@ class Device final : private BackingObserver {
   size_t reserved_bytes() const { return statistics_.all.reserved_bytes.current(); }
   size_t ordinary_reserved_bytes() const {
     return arenas_[0]->reserved_bytes() + arenas_[1]->reserved_bytes();
+  }
+  bool has_trim_habit() const {
+    return trim_habit_.holds_at(watermark_.clock()) && !options_.headroom && arenas_[1]->is_expandable();
   }
   bool moves_chunks() const { return options_.mode == Mode::kMoving && arenas_[0]->is_expandable(); }
   size_t limit_locked() const;
@@ -157,6 +161,7 @@ class Device final : private BackingObserver {
   SlowCounters slow_counters_;
   double fraction_ = 1;
   std::vector<int> peers_;
+  TrimHabit trim_habit_{tuning_};
 };
 
 }  // namespace lowtide

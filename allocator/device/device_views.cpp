@@ -27,6 +27,8 @@ size_t Device::watermark() const {
 
 size_t Device::largest_available() {
   const Lock lock(mutex_);
+  // cuDNN asks before it tries algorithms in a vast workspace, and trims afterwards. That is no habit.
+  trim_habit_.forget();
   size_t idle = 0;
   size_t largest_hole = 0;
   if (const Arena* large = arenas_[1].get()) {
@@ -59,7 +61,7 @@ std::optional<Backing> Device::backing_of(Address address) const {
   if (block == nullptr || block->state != BlockState::kLive) return std::nullopt;
   const Arena& arena = arena_of(*block);
   const Span region = arena.region_of(address);
-  const Span memory = arena.is_expandable() ? outer(block->span(), arena.chunk_size()) : region;
+  const Span memory = arena.is_expandable() ? chunks_of(arena).around(block->span()) : region;
   const bool shareable = !arena.is_expandable() || probe_.kind.shareable;
   return Backing{gpu_.ordinal(),
                  block->span(),
@@ -74,16 +76,15 @@ std::optional<Backing> Device::backing_of(Address address) const {
 }
 
 bool Device::with_chunks(Span memory, uint64_t serial,
-                         const std::function<void(Address, driver::Chunk)>& visit) {
+                         const std::function<void(Span, driver::Chunk)>& visit) {
+  if (memory.end() <= memory.begin) return false;
   const Lock lock(mutex_);
   for (const Arena* arena : all_arenas()) {
-    if (!arena->is_expandable() || outer(memory, arena->chunk_size()) != memory || !arena->backs(memory))
-      continue;
-    if (arena->serial_of(memory) != serial) return false;
+    if (!arena->is_expandable() || !arena->backs(memory)) continue;
+    const ChunkMap& chunks = chunks_of(*arena);
+    if (chunks.around(memory) != memory || chunks.serial_of(memory) != serial) return false;
     const driver::ContextScope scope(gpu_);
-    for (Address chunk = memory.begin; chunk < memory.end(); chunk = chunk + arena->chunk_size()) {
-      visit(chunk, static_cast<const ExpandableArena*>(arena)->chunk_at(chunk));
-    }
+    chunks.for_each_chunk(memory, [&](const ChunkMap::Mapping& each) { visit(each.span, each.chunk); });
     return true;
   }
   return false;

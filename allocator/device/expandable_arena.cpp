@@ -31,8 +31,9 @@ Plan ExpandableArena::plan(const Lane& lane, size_t size, const Means& means) co
   if (shortfall > 0 && shape_.moves) {
     plan.donors = highest_idle(shortfall, means.least_donor, search,
                                plan.site ? outer(plan.site->span, shape_.chunk_size) : Span{});
-    plan.moved_bytes = total_size(plan.donors);
   }
+  // A long chunk is exchanged for new ones, and may be worth more than was lacking.
+  plan.moved_bytes = std::min(total_size(plan.donors), needed);
   plan.moved_chunks = plan.moved_bytes / shape_.chunk_size;
   plan.created_bytes = needed - plan.moved_bytes;
   return plan;
@@ -45,14 +46,16 @@ std::vector<Place> ExpandableArena::highest_idle(size_t wanted, size_t least_hol
                                                  Span except) const {
   std::vector<Place> places;
   const std::vector<Place> runs = find_idle_runs(*this, search);
-  for (auto run = runs.rbegin(); run != runs.rend(); ++run) {
+  for (auto run = runs.rbegin(); run != runs.rend() && wanted > 0; ++run) {
     if (run->span.size < least_hole) continue;
-    const Span whole = inner(run->span, shape_.chunk_size);
-    for (const Span part : {between(std::max(whole.begin, except.end()), whole.end()),
-                            between(whole.begin, std::min(whole.end(), except.begin))}) {
-      const size_t taken = round_up(std::min(part.size, wanted), shape_.chunk_size);
-      if (taken > 0) places.push_back({run->near, {part.end() - taken, taken}});
-      wanted = minus_or_zero(wanted, taken);
+    const Span idle = run->span;
+    for (const Span part : {between(std::max(idle.begin, except.end()), idle.end()),
+                            between(idle.begin, std::min(idle.end(), except.begin))}) {
+      const Span whole = chunks_.within(part);
+      const size_t taken = std::min(whole.size, wanted);
+      if (taken == 0) continue;
+      places.push_back({run->near, chunks_.around({whole.end() - taken, taken})});
+      wanted = minus_or_zero(wanted, places.back().span.size);
     }
   }
   return places;
@@ -63,9 +66,10 @@ Block* ExpandableArena::carry_out(const Plan& plan, Lane& lane, size_t size) {
   if (!site) return nullptr;
   const EmptyHanded afterwards(chunks_, plan.during_capture);
   // Creation comes first: it is the step that may find the card full, and until here nothing has moved.
-  if (!chunks_.create(plan.created_bytes / shape_.chunk_size)) return nullptr;
+  if (!plan.in_long_chunks && !chunks_.top_up(plan.created_bytes)) return nullptr;
   unmap(plan.donors);
-  return map_vacancies(*site, lane) ? carve(site->near, site->span, lane) : nullptr;
+  plan.in_long_chunks ? chunks_.release_in_hand() : chunks_.release_spent();
+  return map_vacancies(*site, lane, plan.in_long_chunks) ? carve(site->near, site->span, lane) : nullptr;
 }
 
 std::vector<Place> ExpandableArena::releasable(Epoch safe, size_t wanted) const {
@@ -91,8 +95,7 @@ bool ExpandableArena::restore_region(Span region, const std::vector<Span>& mappe
     wanted += span.size;
   }
   const EmptyHanded afterwards(chunks_);
-  if (inner(region, shape_.chunk_size) != region || !chunks_.create(wanted / shape_.chunk_size) ||
-      !chunks_.reserve_at(region)) {
+  if (inner(region, shape_.chunk_size) != region || !chunks_.top_up(wanted) || !chunks_.reserve_at(region)) {
     return false;
   }
   Block* first = add_region(region, lane.stream);
@@ -111,14 +114,16 @@ void ExpandableArena::unmap(const std::vector<Place>& places) {
   }
 }
 
-bool ExpandableArena::map_vacancies(const Place& site, Lane& lane) {
+bool ExpandableArena::map_vacancies(const Place& site, Lane& lane, bool in_long_chunks) {
   const Span chunks = outer(site.span, shape_.chunk_size);
   for (Block* block = site.near; block != nullptr && block->address < chunks.end(); block = block->next) {
     const Span vacancy =
         between(std::max(block->address, chunks.begin), std::min(block->end(), chunks.end()));
     if (block->state != BlockState::kVacant || vacancy.size == 0) continue;
     prepare_change();
-    if (!chunks_.map(vacancy)) return false;
+    const bool is_mapped =
+        in_long_chunks ? chunks_.map_one_new(vacancy) : chunks_.top_up(vacancy.size) && chunks_.map(vacancy);
+    if (!is_mapped) return false;
     block = fill(block, vacancy, lane);
     observer().on_backed(*this, vacancy, lane.stream);
   }

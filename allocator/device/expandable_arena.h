@@ -30,7 +30,7 @@ class ExpandableArena final : public Arena {
   bool holds_nothing() const override { return chunks_.empty(); }
   uint64_t serial_of(Span backed) const override { return chunks_.serial_of(backed); }
 
-  driver::Chunk chunk_at(Address address) const { return chunks_.chunk_at(address); }
+  const ChunkMap& chunks() const { return chunks_; }
   // Reserves exactly this region, and maps the spans as free memory. False if that cannot be done.
   bool restore_region(Span region, const std::vector<Span>& mapped, Lane& lane);
 
@@ -38,10 +38,15 @@ class ExpandableArena final : public Arena {
   std::vector<Place> highest_idle(size_t wanted, size_t least_hole, const Search& search, Span except) const;
   std::optional<Place> start_region(size_t size, StreamId stream);
   void unmap(const std::vector<Place>& places);
-  bool map_vacancies(const Place& site, Lane& lane);
+  bool map_vacancies(const Place& site, Lane& lane, bool in_long_chunks = false);
 
   const Shape shape_;
   ChunkMap chunks_;
 };
+
+// Of an arena that is expandable.
+inline const ChunkMap& chunks_of(const Arena& arena) {
+  return static_cast<const ExpandableArena&>(arena).chunks();
+}
 
 }  // namespace lowtide

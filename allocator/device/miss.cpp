@@ -3,6 +3,7 @@
 #include <chrono>
 #include <thread>
 
+#include "device/expandable_arena.h"
 #include "device/fixed_arena.h"
 
 namespace lowtide {
@@ -70,7 +71,7 @@ Block* Device::Miss::carry_out(const Plan& plan, size_t room) {
   if (plan.created_bytes > room) return nullptr;
   device_.blocks_.reserve_one();
   Block* block = arena_.carry_out(plan, lane(), size_);
-  if (block != nullptr) device_.statistics_.moves += plan.moved_chunks;
+  if (block != nullptr && !plan.in_long_chunks) device_.statistics_.moves += plan.moved_chunks;
   return block;
 }
 
@@ -101,7 +102,16 @@ Block* Device::Miss::grow_or_move(bool may_wait) {
     other_arena().release(idle);
     room = this->room();
   }
+  plan.in_long_chunks = deserves_long_chunks(plan, room);
   return carry_out(plan, room.at_all);
+}
+
+bool Device::Miss::deserves_long_chunks(const Plan& plan, const Room& room) const {
+  if (!device_.has_trim_habit() || arena_.scale() != Scale::kLarge) return false;
+  const size_t in_long_chunks =
+      chunks_of(arena_).bytes_in_long_chunks() + plan.created_bytes + plan.moved_bytes;
+  return device_.trim_habit_.can_afford(in_long_chunks, device_.watermark_.peak_with(size_),
+                                        device_.ordinary_reserved_bytes() + room.for_speed);
 }
 
 // Chunks of the other size cannot be moved here, but releasing them pays for creating.
@@ -214,10 +224,12 @@ Block* Device::Miss::use_everything_safe(bool device_is_idle) {
     if (Block* block = attempt()) return block;
   }
   // What cannot be moved goes back to the driver: small chunks for a large request and the reverse, and
-  // everything idle for a pool, or where nothing moves.
+  // everything idle for a pool, where nothing moves, or where a site may take part of a long chunk.
   if (!device_.arenas_[0]->is_expandable() && !device_is_idle) return nullptr;
+  const bool all_could_move =
+      device_.moves_chunks() && chunks_of(*device_.arenas_[1]).bytes_in_long_chunks() == 0;
   for (const auto& arena : device_.arenas_) {
-    if (arena.get() != &arena_ || !device_.moves_chunks()) arena->release(arena->releasable(safe));
+    if (arena.get() != &arena_ || !all_could_move) arena->release(arena->releasable(safe));
   }
   return attempt();
 }

@@ -39,6 +39,11 @@ struct Tuning {
   size_t tolerated_shortfalls_at_cap = 48;
   double last_headroom = 0.15;
 
+  // Trims are a habit after this many in a row, at most this many spans apart. Rarer ones cost little beside
+  // the work between them, and are often meant to make way for another process.
+  size_t trims_in_habit = 16;
+  size_t spans_between_trims = 32;
+
   // Growth for speed leaves this share of the card, up to this much, for NCCL and other libraries.
   double spared_share = 0.05;
   size_t most_spared = 2 * kGiB;

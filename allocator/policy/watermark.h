@@ -29,6 +29,10 @@ class Watermark {
   }
   void on_free(size_t bytes) { live_ -= bytes; }
 
+  uint64_t clock() const { return clock_; }
+  size_t live() const { return live_; }
+  size_t peak_with(size_t request) const { return std::max({earlier_peak_, tick_peak_, live_ + request}); }
+
   // Call first on every miss.
   void on_miss(size_t request);
 
@@ -84,7 +88,6 @@ class Watermark {
     std::array<SpanOfTime, 16> recent{};
   };
 
-  size_t peak_with(size_t request) const { return std::max({earlier_peak_, tick_peak_, live_ + request}); }
   size_t most_added_for_moves(size_t request) const;
   bool shortfalls_recur() const;
   SpanOfTime& current_span() { return governor_.recent[span_number_ % governor_.recent.size()]; }

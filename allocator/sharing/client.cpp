@@ -51,10 +51,10 @@ std::optional<Batch> ask(const Question& question) {
     answer.failure.back() = '\0';
     refuse(sender, std::string("it failed to export the memory (") + answer.failure.data() + ").");
   }
-  Batch batch{.names = answer.chunks};
+  Batch batch{.chunks = answer.chunks};
   auto next = attached.begin();
   for (size_t index = 0; index < kBatch; ++index) {
-    if (question.wanted[index] == 0) continue;
+    if (question.wanted[index] == 0 || answer.chunks[index].size == 0) continue;
     if (next == attached.end()) refuse(sender, "the tensor's handle does not match its memory.");
     batch.descriptors[index] = std::move(*next++);
   }

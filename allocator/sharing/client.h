@@ -7,7 +7,7 @@
 namespace lowtide::sharing {
 
 struct Batch {
-  std::array<driver::Chunk, kBatch> names{};   // the sender's, of use only for comparing
+  std::array<Listing, kBatch> chunks{};
   std::array<Descriptor, kBatch> descriptors;  // for the wanted chunks
 };
 

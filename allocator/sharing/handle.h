@@ -26,8 +26,8 @@ struct Ticket {
   size_t chunk_size = 0;
   uint64_t serial = 0;
 
-  size_t chunk_count() const { return memory.size / chunk_size; }
-  Address chunk(size_t index) const { return memory.begin + index * chunk_size; }
+  size_t places() const { return memory.size / chunk_size; }
+  Address place(size_t index) const { return memory.begin + index * chunk_size; }
 };
 
 using Handle = std::variant<driver::SegmentHandle, Ticket>;

@@ -5,7 +5,7 @@
 #include <map>
 #include <vector>
 
-#include "sharing/handle.h"
+#include "sharing/protocol.h"
 
 namespace lowtide::sharing {
 
@@ -31,13 +31,14 @@ class Mirror {
  private:
   struct Slot {
     driver::Chunk chunk{};
-    driver::Chunk senders_name{};
+    Listing listing;
     size_t references = 0;
   };
 
-  Span here(Address there) const { return {local_.begin + (there - region_.begin), chunk_size_}; }
+  Span here(Span there) const { return {local_.begin + (there.begin - region_.begin), there.size}; }
+  bool maps_any_of(Span there) const;
   void acquire_batch(const Ticket& ticket, Span& held);
-  driver::Chunk map(Address there, int descriptor);
+  driver::Chunk map(Span there, int descriptor);
 
   const Sender sender_;
   const Span region_;

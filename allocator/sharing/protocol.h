@@ -7,21 +7,29 @@
 
 namespace lowtide::sharing {
 
-// Chunks travel a few at a time, so neither side ever holds more descriptors than this.
+// Chunks travel a few at a time, so neither side ever holds more descriptors than this. A batch is
+// this many places of the ticket's chunk size. A long chunk fills several, and is listed at its first.
 inline constexpr size_t kBatch = 16;
 
 struct Question {
   Ticket ticket;
-  size_t first = 0;                      // the batch's first chunk, counted from the ticket's
-  std::array<uint8_t, kBatch> wanted{};  // nonzero for those that the receiver has not yet mapped
+  size_t first = 0;                      // the batch's first place, counted from the ticket's
+  std::array<uint8_t, kBatch> wanted{};  // nonzero for those where the receiver has nothing mapped
 };
 
-// A descriptor comes with it for each wanted chunk, in order.
+struct Listing {
+  driver::Chunk name{};  // the sender's, of use only for comparing
+  size_t size = 0;       // zero where no chunk begins
+
+  bool operator==(const Listing&) const = default;
+};
+
+// A descriptor comes with it for each chunk that begins at a wanted place, in order.
 struct Answer {
   enum class Status : uint64_t { kSent, kFreed, kBusy, kFailed };
 
   Status status = Status::kSent;
-  std::array<driver::Chunk, kBatch> chunks{};  // the sender's names for them, wanted or not
+  std::array<Listing, kBatch> chunks{};  // wanted or not
   std::array<char, 256> failure{};
 };
 

@@ -133,14 +133,14 @@ class Server {
 
   Answer export_batch(const Question& question, std::vector<Descriptor>& exported) {
     const Ticket& ticket = question.ticket;
+    if (ticket.chunk_size == 0) return failure("the question is malformed");
     Device* device = device_of(ticket);
     Answer answer;
     exported.reserve(kBatch);
-    size_t visited = 0;
-    const auto visit = [&](Address, driver::Chunk chunk) {
-      const size_t index = visited++;
+    const auto visit = [&](Span span, driver::Chunk chunk) {
+      const size_t index = (span.begin - ticket.memory.begin) / ticket.chunk_size;
       if (index < question.first || index - question.first >= kBatch) return;
-      answer.chunks[index - question.first] = chunk;
+      answer.chunks[index - question.first] = {chunk, span.size};
       if (question.wanted[index - question.first] == 0) return;
       exported.emplace_back(driver::export_chunk(chunk));
       fcntl(exported.back().number(), F_SETFD, FD_CLOEXEC);
@@ -174,7 +174,7 @@ Sender serve(Device& device) {
 bool is_own(const Ticket& ticket) {
   Device* device = Server::instance().device_of(ticket);
   if (device == nullptr) return false;
-  if (!device->with_chunks(ticket.memory, ticket.serial, [](Address, driver::Chunk) {})) {
+  if (!device->with_chunks(ticket.memory, ticket.serial, [](Span, driver::Chunk) {})) {
     throw Error("Lowtide cannot open a shared CUDA tensor that has been freed. Open each handle only once.");
   }
   return true;

@@ -1,5 +1,6 @@
 // Plays a trace through the core on the simulator, with constants that are not options. Prints JSON.
 // usage: ablation TRACE [options=LOWTIDE_CONF] [chunk_mib=N] [headroom=SHARE] [last_headroom=SHARE]
+//                       [trims_in_habit=N] [trim=every_step]
 #include <cstdio>
 #include <span>
 #include <string>
@@ -21,7 +22,7 @@ JsonObject driver_work() {
   return counts.add("mappings", lowtide_sim_mappings()).add("waits", lowtide_sim_stalls());
 }
 
-JsonObject play(const Trace& trace, const Options& options, const Tuning& tuning) {
+JsonObject play(const Trace& trace, const Options& options, const Tuning& tuning, bool trims) {
   lowtide_sim_reset(80 * kGiB, /*devices=*/1, /*lag=*/1000);
   driver::Gpu gpu(0);
   Device device(gpu, options, tuning);
@@ -48,6 +49,7 @@ JsonObject play(const Trace& trace, const Options& options, const Tuning& tuning
         device.trim();
         break;
       case Event::Kind::kStep:
+        if (trims) device.trim();
         if (++steps == trace.early_steps()) halfway_and_end.push_back(driver_work());
         break;
     }
@@ -68,6 +70,7 @@ int main(int count, char** arguments) try {
   if (count < 2) throw Error("usage: ablation TRACE [NAME=VALUE]...");
   ParsedOptions parsed;
   Tuning tuning;
+  bool trims = false;
   for (const std::string change : std::span(arguments + 2, count - 2)) {
     const std::string value = change.substr(change.find('=') + 1);
     if (change.starts_with("options=")) {
@@ -78,12 +81,16 @@ int main(int count, char** arguments) try {
       tuning.headroom = std::stod(value);
     } else if (change.starts_with("last_headroom=")) {
       tuning.last_headroom = std::stod(value);
+    } else if (change.starts_with("trims_in_habit=")) {
+      tuning.trims_in_habit = std::stoul(value);
+    } else if (change == "trim=every_step") {
+      trims = true;
     } else {
       throw Error("Cannot change " + change);
     }
   }
   if (!parsed.error.empty()) throw Error(parsed.error);
-  std::puts(bench::play(bench::Trace(arguments[1]), parsed.options, tuning).text().c_str());
+  std::puts(bench::play(bench::Trace(arguments[1]), parsed.options, tuning, trims).text().c_str());
 } catch (const std::exception& error) {
   std::fprintf(stderr, "%s\n", error.what());
   return 1;

@@ -23,6 +23,7 @@ lowtide_tests(lowtide_core_tests
   public_api_test.cpp
   streams_test.cpp
   threads_test.cpp
+  trim_habit_test.cpp
   watermark_test.cpp
 )
 

@@ -15,11 +15,21 @@ constexpr size_t kCardMib = 320;
 constexpr PoolId kGraph{0, 1};
 constexpr PoolId kMemPool{0, 2};
 
+struct Variant {
+  const char* name;
+  Mode mode;
+  size_t trims_in_habit = kUnlimited;
+};
+
 // It grows, defers a free, moves, lends to another stream, captures, fills the card, and releases. Each step
 // allows for earlier ones having failed.
 class Scenario {
  public:
-  explicit Scenario(Mode mode) : card_({.mib = kCardMib, .options = {.mode = mode}, .devices = 2}) {
+  explicit Scenario(const Variant& variant)
+      : card_({.mib = kCardMib,
+               .options = {.mode = variant.mode},
+               .tuning = {.trims_in_habit = variant.trims_in_habit},
+               .devices = 2}) {
     lowtide_sim_set_peers(1);
   }
 
@@ -140,15 +150,15 @@ class Scenario {
   size_t setbacks_ = 0;
 };
 
-class FaultSweepTest : public ::testing::TestWithParam<Mode> {
+class FaultSweepTest : public ::testing::TestWithParam<Variant> {
  protected:
   // Of the scenario when nothing goes wrong.
   size_t driver_calls() const {
     Scenario scenario(GetParam());
     const size_t setbacks = scenario.run();
     // Plain segments cannot gather nearly all of the card around the blocks that stay.
-    EXPECT_LE(setbacks, GetParam() == Mode::kFixed ? 1 : 0);
-    EXPECT_EQ(scenario.moves() > 0, GetParam() == Mode::kMoving);
+    EXPECT_LE(setbacks, GetParam().mode == Mode::kFixed ? 1 : 0);
+    EXPECT_EQ(scenario.moves() > 0, GetParam().mode == Mode::kMoving);
     return lowtide_sim_calls(nullptr);
   }
 
@@ -191,8 +201,11 @@ TEST_P(FaultSweepTest, ANeighbourTakesTheRestOfTheCardBeforeEachStep) {
 }
 
 INSTANTIATE_TEST_SUITE_P(Modes, FaultSweepTest,
-                         ::testing::Values(Mode::kMoving, Mode::kStationary, Mode::kFixed),
-                         [](const auto& mode) { return std::string(name_of(mode.param)); });
+                         ::testing::Values(Variant{"moving", Mode::kMoving},
+                                           Variant{"stationary", Mode::kStationary},
+                                           Variant{"fixed", Mode::kFixed},
+                                           Variant{"long_chunks", Mode::kMoving, 0}),
+                         [](const auto& variant) { return std::string(variant.param.name); });
 
 }  // namespace
 }  // namespace lowtide::testing

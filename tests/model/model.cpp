@@ -17,6 +17,7 @@ CardSetup Model::choose_setup() {
   if (choose_(4) == 0) setup.options.limit = Quantity{.share = 0.75};
   setup.tuning.span = 20;  // so that short runs reach the governor
   setup.tuning.tolerated_waits = 1 + choose_(16);
+  setup.tuning.trims_in_habit = std::array{size_t{0}, size_t{1}, kUnlimited, kUnlimited}[choose_(4)];
   return setup;
 }
 
@@ -78,7 +79,12 @@ void Model::allocate_in(PoolId pool) {
     ++out_of_memory_;
     return pool == PoolId{} ? check_does_not_fit(bytes) : void();
   }
-  const PoolId source = card_->backing_of(block)->pool;
+  const Backing backing = *card_->backing_of(block);
+  if (backing.chunk_size != 0 && backing.memory != outer(backing.block, backing.chunk_size)) {
+    LOWTIDE_CHECK(backing.pool == PoolId{} && setup_.tuning.trims_in_habit != kUnlimited);
+    ++reached_["blocks in long chunks"];
+  }
+  const PoolId source = backing.pool;
   if (source != pool) {
     const auto is_lender = [&](const MemPool& other) { return other.id == source && other.lends; };
     LOWTIDE_CHECK(pool == PoolId{} && std::any_of(pools_.begin(), pools_.end(), is_lender));

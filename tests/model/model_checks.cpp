@@ -65,7 +65,7 @@ void Model::check_does_not_fit(size_t bytes) {
   std::set<Address> pinned;
   for (const auto& [block, shadow] : live_) {
     const size_t chunk_size = chunk_for(shadow.bytes);
-    const Span chunks = shadow.pool == PoolId{} ? outer({block, shadow.bytes}, chunk_size) : Span{};
+    const Span chunks = shadow.pool == PoolId{} ? card_->backing_of(block)->memory : Span{};
     for (Address chunk = chunks.begin; chunk < chunks.end(); chunk = chunk + chunk_size)
       needed += pinned.insert(chunk).second ? chunk_size : 0;
   }

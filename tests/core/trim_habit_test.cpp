@@ -1,0 +1,130 @@
+// Programs that empty the cache on every step, and the long chunks that they get.
+#include <gmock/gmock.h>
+
+#include "fixture.h"
+#include "model/receiver.h"
+
+namespace lowtide::testing {
+namespace {
+
+using TrimHabitTest = OnSimulator;
+
+constexpr size_t kStep = 160 * kMiB;
+constexpr size_t kUsualChunks = kStep / Tuning{}.large_chunk;
+
+// Returns the number of chunks that the step created.
+size_t step(Card& card) {
+  const size_t before = lowtide_sim_calls("cuMemCreate");
+  EXPECT_TRUE(card->free(card.use(kStep)));
+  card->trim();
+  return lowtide_sim_calls("cuMemCreate") - before;
+}
+
+void form_habit(Card& card) {
+  for (size_t trims = 0; trims < Tuning{}.trims_in_habit; ++trims) EXPECT_GT(step(card), 1);
+}
+
+TEST_F(TrimHabitTest, ARequestIsOneChunkAndATrimStillGivesItBack) {
+  Card card;
+  form_habit(card);
+  card->trim();  // A second one in a row changes nothing.
+  EXPECT_EQ(step(card), 1);
+  EXPECT_EQ(lowtide_sim_used(0), 0);
+  EXPECT_EQ(lowtide_sim_peak(0), kStep);
+}
+
+TEST_F(TrimHabitTest, ItEndsWhenTrimsBecomeRare) {
+  Card card;
+  form_habit(card);
+  for (size_t i = 0; i <= Tuning{}.spans_between_trims * Tuning{}.span; ++i) card->free(card->allocate({1}));
+  EXPECT_EQ(step(card), kUsualChunks);
+  EXPECT_EQ(step(card), kUsualChunks);
+}
+
+TEST_F(TrimHabitTest, AModelThatIsLoadedALayerAtATimeHasNone) {
+  Card card({.mib = 4096});
+  for (int layer = 0; layer < 40; ++layer) {
+    const Address scratch = card.use(kStep);
+    card->free(scratch);
+    card.use(16 * kMiB);
+    card->trim();
+    EXPECT_EQ(card.reserved(), card.live());
+  }
+}
+
+TEST_F(TrimHabitTest, ASearchForAlgorithmsIsNone) {
+  Card card;
+  form_habit(card);
+  card->largest_available();
+  EXPECT_EQ(step(card), kUsualChunks);
+}
+
+TEST_F(TrimHabitTest, ATightCardOrAGivenHeadroomGetsNoLongChunks) {
+  for (const CardSetup& setup : {CardSetup{.mib = 480}, CardSetup{.options = {.headroom = Quantity{}}},
+                                 CardSetup{.options = {.limit = Quantity{.bytes = 400 * kMiB}}}}) {
+    Card card(setup);
+    form_habit(card);
+    EXPECT_EQ(step(card), kUsualChunks);
+  }
+}
+
+TEST_F(TrimHabitTest, ASurvivorHoldsItsWholeChunk) {
+  Card card;
+  form_habit(card);
+  card->free(card.use(kStep));
+  const Address survivor = card.use(4 * kMiB);
+  stamp(survivor, 4 * kMiB, 1);
+  card->trim();
+  EXPECT_EQ(card.reserved(), kStep);
+  EXPECT_TRUE(intact(survivor, 4 * kMiB, 1));
+  card->free(survivor);
+  card->trim();
+  EXPECT_EQ(lowtide_sim_used(0), 0);
+}
+
+TEST_F(TrimHabitTest, AFullCardServesARequestFromWhatIdleLongChunksHeld) {
+  Card card;
+  form_habit(card);
+  const std::array blocks{card.use(96 * kMiB), card.use(16 * kMiB), card.use(96 * kMiB)};
+  card->free(blocks[1]);
+  card->trim();
+  card->free(blocks[0]);
+  card->free(blocks[2]);
+  lowtide_sim_occupy(0, kGiB - lowtide_sim_used(0));
+  // The best site is the first chunk, the vacancy and a part of the other, which cannot give up its rest.
+  EXPECT_NE(card.use(128 * kMiB), Address::kNull);
+}
+
+TEST_F(TrimHabitTest, ABlockOverChunksOfBothKindsCanBeShared) {
+  Card card({.mib = 2048});
+  form_habit(card);
+  card->free(card.use(kStep));  // longer than a batch
+  card->largest_available();
+  const Address block = card.use(kStep + 24 * kMiB);
+  stamp(block, kStep + 24 * kMiB, 7);
+  EXPECT_EQ(lowtide_sim_mappings(), 1 + 3);
+  EXPECT_TRUE(
+      arrives_intact(card.gpu(), sharing::share(*card, *card->backing_of(block)), kStep + 24 * kMiB, 7));
+}
+
+TEST_F(TrimHabitTest, AReceiverNoticesThatALongChunkHasReplacedOneThatItHolds) {
+  Card card;
+  const auto ticket_of = [&](Address block) {
+    return std::get<sharing::Ticket>(sharing::decode(sharing::share(*card, *card->backing_of(block)).handle));
+  };
+  const std::array blocks{card.use(8 * kMiB), card.use(8 * kMiB)};
+  const sharing::Ticket stale = ticket_of(blocks[1]);
+  const driver::ContextScope scope(card.gpu());
+  sharing::Mirror mirror(stale);
+  mirror.acquire(stale);
+  for (const Address block : blocks) card->free(block);
+  form_habit(card);
+  const sharing::Ticket fresh = ticket_of(card.use(16 * kMiB));
+  EXPECT_THAT([&] { mirror.acquire(fresh); },
+              ::testing::ThrowsMessage<Error>(::testing::HasSubstr("the sender has freed")));
+  mirror.release(stale.memory);
+  EXPECT_TRUE(mirror.is_empty());
+}
+
+}  // namespace
+}  // namespace lowtide::testing
