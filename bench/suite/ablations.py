@@ -17,6 +17,9 @@ _VARIANTS = {
     "the governor never passes 3%": ["last_headroom=0.03"],
     **{f"governed from {share:.1%}": [f"headroom={share}"] for share in (0.005, 0.02, 0.03)},
     **{f"{mib} MiB chunks": [f"chunk_mib={mib}"] for mib in (2, 4, 16, 32)},
+    "`empty_cache()` added to every step": ["trim=every_step"],
+    "the same, with no long chunks": ["trim=every_step", "trims_in_habit=1000000"],
+    "the same, in `mode:fixed`": ["trim=every_step", "options=mode:fixed"],
 }
 
 
@@ -41,7 +44,7 @@ def measure(run: Run) -> Figures:
             title,
             f"{statistics.geometric_mean(ratios):.3f}, {max(ratios):.3f}",
             *(f"{statistics.mean(each):.2f}, {max(each):.2f}" for each in (times, waits)),
-            *(f"{rows[name]['modelled_driver_ms']:.1f}" for name in apart),
+            *(f"{rows[name]['modelled_driver_ms']:.2f}" for name in apart),
         )
     return results
 

@@ -21,7 +21,7 @@ class Run:
 
     @property
     def settling(self) -> list[str]:
-        """The workloads to average over. One that empties the cache never settles, and would swamp them."""
+        """The workloads to average over. One that empties the cache never settles, so it is shown apart."""
         return [name for name in self.workloads if name != "empty_cache"] or self.workloads
 
     @property
