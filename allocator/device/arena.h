@@ -37,7 +37,7 @@ struct Plan {
   size_t moved_bytes = 0;
   size_t moved_chunks = 0;
   size_t created_bytes = 0;
-  bool in_long_chunks = false;  // a new one for each vacancy, and the donors are released
+  size_t long_chunk = 0;  // if set, the donors are released, and all is new chunks of up to this length
   bool during_capture = false;
 };
 

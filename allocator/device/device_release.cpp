@@ -24,10 +24,9 @@ void Device::trim(PoolId only) {
   const bool everything = only == PoolId{};
   ++statistics_.events.synchronizations;
   if (card_size_ == 0) return release_unused_pools(lock, only);
-  const TrimHabit::Usage before{watermark_.clock(), watermark_.live(), watermark_.peak_with(0),
-                                ordinary_reserved_bytes()};
-  // A habitual trim marks no change of phase.
-  if (everything && !has_trim_habit()) watermark_.reset();
+  const size_t peak = watermark_.peak_with(0);
+  const size_t reserved = ordinary_reserved_bytes();
+  if (everything) watermark_.reset();
 
   const driver::ContextScope scope(gpu_);
   const bool a_pool_has_idle = std::any_of(pools_.all().begin(), pools_.all().end(), [&](const auto& entry) {
@@ -38,7 +37,10 @@ void Device::trim(PoolId only) {
     arenas_[index]->release(arenas_[index]->releasable(fences_.safe()));
     arenas_[index]->drop_unused_lanes();
   }
-  if (everything) trim_habit_.on_trim(before, ordinary_reserved_bytes());
+  if (everything) {
+    trim_habit_.on_trim(
+        {watermark_.clock(), watermark_.live(), peak, reserved, ordinary_reserved_bytes(), limit_locked()});
+  }
   fences_.destroy_spare_events();
   deferred_.destroy_spare_events();
   release_unused_pools(lock, only);

@@ -27,8 +27,6 @@ size_t Device::watermark() const {
 
 size_t Device::largest_available() {
   const Lock lock(mutex_);
-  // cuDNN asks before it tries algorithms in a vast workspace, and trims afterwards. That is no habit.
-  trim_habit_.forget();
   size_t idle = 0;
   size_t largest_hole = 0;
   if (const Arena* large = arenas_[1].get()) {

@@ -34,7 +34,11 @@ Plan ExpandableArena::plan(const Lane& lane, size_t size, const Means& means) co
   }
   // A long chunk is exchanged for new ones, and may be worth more than was lacking.
   plan.moved_bytes = std::min(total_size(plan.donors), needed);
-  plan.moved_chunks = plan.moved_bytes / shape_.chunk_size;
+  for (const Place& donor : plan.donors) {
+    chunks_.for_each_chunk(donor.span, [&](const ChunkMap::Mapping& each) {
+      plan.moved_chunks += each.span.size == shape_.chunk_size ? 1 : 0;
+    });
+  }
   plan.created_bytes = needed - plan.moved_bytes;
   return plan;
 }
@@ -65,11 +69,13 @@ Block* ExpandableArena::carry_out(const Plan& plan, Lane& lane, size_t size) {
   const std::optional<Place> site = plan.site ? plan.site : start_region(size, lane.stream);
   if (!site) return nullptr;
   const EmptyHanded afterwards(chunks_, plan.during_capture);
-  // Creation comes first: it is the step that may find the card full, and until here nothing has moved.
-  if (!plan.in_long_chunks && !chunks_.top_up(plan.created_bytes)) return nullptr;
+  // Creating is the step that may find the card full, so what can be made before anything moves, is.
+  if (plan.long_chunk == 0 && !chunks_.top_up(plan.created_bytes)) return nullptr;
   unmap(plan.donors);
-  plan.in_long_chunks ? chunks_.release_in_hand() : chunks_.release_spent();
-  return map_vacancies(*site, lane, plan.in_long_chunks) ? carve(site->near, site->span, lane) : nullptr;
+  // Donors that will not be mapped again make room for the chunks that replace them.
+  chunks_.release_spent();
+  if (plan.long_chunk != 0) chunks_.release_in_hand();
+  return map_vacancies(*site, lane, plan.long_chunk) ? carve(site->near, site->span, lane) : nullptr;
 }
 
 std::vector<Place> ExpandableArena::releasable(Epoch safe, size_t wanted) const {
@@ -114,15 +120,15 @@ void ExpandableArena::unmap(const std::vector<Place>& places) {
   }
 }
 
-bool ExpandableArena::map_vacancies(const Place& site, Lane& lane, bool in_long_chunks) {
+bool ExpandableArena::map_vacancies(const Place& site, Lane& lane, size_t long_chunk) {
   const Span chunks = outer(site.span, shape_.chunk_size);
   for (Block* block = site.near; block != nullptr && block->address < chunks.end(); block = block->next) {
-    const Span vacancy =
-        between(std::max(block->address, chunks.begin), std::min(block->end(), chunks.end()));
+    Span vacancy = between(std::max(block->address, chunks.begin), std::min(block->end(), chunks.end()));
     if (block->state != BlockState::kVacant || vacancy.size == 0) continue;
+    if (long_chunk != 0) vacancy.size = std::min(vacancy.size, long_chunk);
     prepare_change();
     const bool is_mapped =
-        in_long_chunks ? chunks_.map_one_new(vacancy) : chunks_.top_up(vacancy.size) && chunks_.map(vacancy);
+        long_chunk != 0 ? chunks_.map_one_new(vacancy) : chunks_.top_up(vacancy.size) && chunks_.map(vacancy);
     if (!is_mapped) return false;
     block = fill(block, vacancy, lane);
     observer().on_backed(*this, vacancy, lane.stream);

@@ -38,7 +38,7 @@ class ExpandableArena final : public Arena {
   std::vector<Place> highest_idle(size_t wanted, size_t least_hole, const Search& search, Span except) const;
   std::optional<Place> start_region(size_t size, StreamId stream);
   void unmap(const std::vector<Place>& places);
-  bool map_vacancies(const Place& site, Lane& lane, bool in_long_chunks = false);
+  bool map_vacancies(const Place& site, Lane& lane, size_t long_chunk = 0);
 
   const Shape shape_;
   ChunkMap chunks_;

@@ -55,7 +55,9 @@ Device::Miss::Room Device::Miss::room() const {
   const size_t at_all = std::min(card.free, minus_or_zero(device_.limit_locked(), device_.reserved_bytes()));
   const size_t for_speed = std::min(at_all, minus_or_zero(card.free, watermark.spared(card.total)));
   const size_t to_base = std::min(at_all, minus_or_zero(watermark.base_level(size_), reserved));
-  const size_t to_level = std::min(for_speed, minus_or_zero(watermark.level(size_), reserved));
+  const size_t level =
+      std::max(watermark.level(size_), device_.has_trim_habit() ? device_.trim_habit_.recent_peak() : 0);
+  const size_t to_level = std::min(for_speed, minus_or_zero(level, reserved));
   const size_t to_ceiling = std::min(at_all, minus_or_zero(watermark.ceiling(size_), reserved));
   return {at_all, for_speed, std::max(to_base, to_level), to_ceiling};
 }
@@ -71,7 +73,7 @@ Block* Device::Miss::carry_out(const Plan& plan, size_t room) {
   if (plan.created_bytes > room) return nullptr;
   device_.blocks_.reserve_one();
   Block* block = arena_.carry_out(plan, lane(), size_);
-  if (block != nullptr && !plan.in_long_chunks) device_.statistics_.moves += plan.moved_chunks;
+  if (block != nullptr && plan.long_chunk == 0) device_.statistics_.moves += plan.moved_chunks;
   return block;
 }
 
@@ -102,16 +104,18 @@ Block* Device::Miss::grow_or_move(bool may_wait) {
     other_arena().release(idle);
     room = this->room();
   }
-  plan.in_long_chunks = deserves_long_chunks(plan, room);
+  plan.long_chunk = long_chunk(plan, room);
   return carry_out(plan, room.at_all);
 }
 
-bool Device::Miss::deserves_long_chunks(const Plan& plan, const Room& room) const {
-  if (!device_.has_trim_habit() || arena_.scale() != Scale::kLarge) return false;
+size_t Device::Miss::long_chunk(const Plan& plan, const Room& room) const {
+  if (!device_.has_trim_habit() || arena_.scale() != Scale::kLarge) return 0;
   const size_t in_long_chunks =
       chunks_of(arena_).bytes_in_long_chunks() + plan.created_bytes + plan.moved_bytes;
-  return device_.trim_habit_.can_afford(in_long_chunks, device_.watermark_.peak_with(size_),
+  const size_t longest =
+      device_.trim_habit_.longest_chunk(in_long_chunks, device_.watermark_.peak_with(size_),
                                         device_.ordinary_reserved_bytes() + room.for_speed);
+  return longest >= 2 * arena_.chunk_size() ? round_down(longest, arena_.chunk_size()) : 0;
 }
 
 // Chunks of the other size cannot be moved here, but releasing them pays for creating.
@@ -196,6 +200,7 @@ Block* Device::Miss::take_from_lenders() {
 
 Block* Device::Miss::last_resort() {
   ++device_.statistics_.events.retries;
+  device_.trim_habit_.back_off(device_.watermark_.clock());
   if (Block* block = use_everything_safe(/*device_is_idle=*/false)) return block;
   wait_for_fence();
   if (Block* block = use_everything_safe(/*device_is_idle=*/false)) return block;

@@ -7,7 +7,7 @@ namespace lowtide {
 // One allocation that pooled memory could not serve. Its steps, each dearer than the last:
 //  1. Use what has become safe since: deferred blocks, and other streams' holes.
 //  2. Create chunks up to the watermark, and move idle ones for the rest. A program that trims on every
-//     step gets it all as one long chunk, while the card has room.
+//     step gets it all in long chunks, while the card has room.
 //  3. If only recently freed memory would do, wait for a fence first: unlocked, and never past a deadline.
 //  4. If the card or the limit refuses, use everything idle: as it is, then after a fence, and only then
 //     after blocking until the device is idle.
@@ -43,7 +43,7 @@ class Device::Miss {
   std::vector<Place> exchangeable(Epoch safe, const Plan& plan, const Room& room) const;
   bool waiting_would_help(const Plan& plan, const Room& room) const;
   void wait_for_fence();
-  bool deserves_long_chunks(const Plan& plan, const Room& room) const;
+  size_t long_chunk(const Plan& plan, const Room& room) const;
 
   Block* grow();
   Block* borrow_segment(size_t segment_size, size_t block_size);

@@ -1,21 +1,34 @@
 #include "policy/trim_habit.h"
 
+#include <algorithm>
 #include <utility>
 
 namespace lowtide {
 
-void TrimHabit::on_trim(const Usage& before, size_t reserved_after) {
-  const bool has_regrown = before.reserved > std::exchange(left_by_last_trim_, reserved_after);
-  if (!has_regrown || reserved_after == before.reserved) return;
-  if (!is_recent(before.clock)) forget();
+void TrimHabit::on_trim(const Trim& trim) {
+  const bool has_regrown = trim.reserved_before > std::exchange(left_by_last_trim_, trim.reserved_after);
+  if (minus_or_zero(trim.reserved_after, trim.live) > share_of(trim.limit, tuning_.tolerated_pinned_share))
+    return back_off(trim.clock);
+  if (!has_regrown || trim.reserved_after == trim.reserved_before) return;
   // A model that is loaded or quantised a layer at a time also trims, and would settle in the long chunks.
-  if (before.live > streak_.most_survivors + tuning_.small_chunk) {
-    streak_.most_survivors = before.live;
-    streak_.trims = 0;
-  }
+  const bool is_growing = trim.live > streak_.most_survivors + tuning_.small_chunk;
+  // Nor does a habit outlast a pause, or the model that had it.
+  const bool is_new_phase = !is_recent(trim.clock) || trim.live < streak_.most_survivors / 4;
+  if (is_growing || is_new_phase) streak_ = {.most_survivors = trim.live};
   ++streak_.trims;
-  streak_.clock = before.clock;
-  streak_.peak = std::max(streak_.peak, before.peak);
+  streak_.clock = trim.clock;
+  streak_.fading_peak = std::max(trim.peak, share_of(streak_.fading_peak, tuning_.peak_kept_by_trim));
+}
+
+void TrimHabit::back_off(uint64_t clock) {
+  if (holds_at(clock)) trims_needed_ *= tuning_.back_off;
+  streak_ = {};
+}
+
+size_t TrimHabit::longest_chunk(size_t in_long_chunks, size_t peak, size_t usable) const {
+  // Were every long chunk held by a survivor, the peak must still fit, with as much again to spare.
+  const bool is_roomy = std::max(recent_peak(), peak) + 2 * in_long_chunks <= usable;
+  return is_roomy ? share_of(usable, tuning_.longest_chunk_share) : 0;
 }
 
 }  // namespace lowtide

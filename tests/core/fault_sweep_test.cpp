@@ -28,7 +28,7 @@ class Scenario {
   explicit Scenario(const Variant& variant)
       : card_({.mib = kCardMib,
                .options = {.mode = variant.mode},
-               .tuning = {.trims_in_habit = variant.trims_in_habit},
+               .tuning = {.trims_in_habit = variant.trims_in_habit, .longest_chunk_share = 0.125},
                .devices = 2}) {
     lowtide_sim_set_peers(1);
   }
@@ -83,6 +83,7 @@ class Scenario {
     EXPECT_EQ(lowtide_sim_hazards(), 0) << lowtide_sim_last_hazard();
   }
 
+  bool had_long_chunks() const { return had_long_chunks_; }
   uint64_t moves() const { return card_->statistics().moves; }
 
  private:
@@ -91,6 +92,8 @@ class Scenario {
     if (block == Address::kNull) return void(++setbacks_);
     stamp(block, bytes, bytes);
     live_[name] = {block, bytes};
+    const size_t usual = Tuning{}.large_chunk;
+    had_long_chunks_ |= lowtide_sim_allocations() == 0 && lowtide_sim_mappings() < card_.reserved() / usual;
   }
 
   void drop(const std::string& name) {
@@ -148,6 +151,7 @@ class Scenario {
   std::map<std::string, Span> live_;
   std::vector<PoolId> pool_uses_;
   size_t setbacks_ = 0;
+  bool had_long_chunks_ = false;
 };
 
 class FaultSweepTest : public ::testing::TestWithParam<Variant> {
@@ -158,7 +162,10 @@ class FaultSweepTest : public ::testing::TestWithParam<Variant> {
     const size_t setbacks = scenario.run();
     // Plain segments cannot gather nearly all of the card around the blocks that stay.
     EXPECT_LE(setbacks, GetParam().mode == Mode::kFixed ? 1 : 0);
-    EXPECT_EQ(scenario.moves() > 0, GetParam().mode == Mode::kMoving);
+    EXPECT_EQ(scenario.had_long_chunks(), GetParam().trims_in_habit == 0);
+    if (!scenario.had_long_chunks()) {
+      EXPECT_EQ(scenario.moves() > 0, GetParam().mode == Mode::kMoving);
+    }
     return lowtide_sim_calls(nullptr);
   }
 

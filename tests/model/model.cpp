@@ -18,6 +18,8 @@ CardSetup Model::choose_setup() {
   setup.tuning.span = 20;  // so that short runs reach the governor
   setup.tuning.tolerated_waits = 1 + choose_(16);
   setup.tuning.trims_in_habit = std::array{size_t{0}, size_t{1}, kUnlimited, kUnlimited}[choose_(4)];
+  setup.tuning.longest_chunk_share = 0.125;
+  setup.tuning.tolerated_pinned_share = 0.5;
   return setup;
 }
 
@@ -82,6 +84,9 @@ void Model::allocate_in(PoolId pool) {
   const Backing backing = *card_->backing_of(block);
   if (backing.chunk_size != 0 && backing.memory != outer(backing.block, backing.chunk_size)) {
     LOWTIDE_CHECK(backing.pool == PoolId{} && setup_.tuning.trims_in_habit != kUnlimited);
+    const size_t longest = share_of(setup_.mib * kMiB, setup_.tuning.longest_chunk_share);
+    LOWTIDE_CHECK_OP(backing.block.begin - backing.memory.begin, <, longest);
+    LOWTIDE_CHECK_OP(backing.memory.end() - backing.block.end(), <, longest);
     ++reached_["blocks in long chunks"];
   }
   const PoolId source = backing.pool;

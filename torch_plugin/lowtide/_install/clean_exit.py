@@ -11,7 +11,7 @@ import functools
 import time
 import weakref
 
-_PATIENCE_SECONDS = 0.5  # The program may keep a copy of its own.
+_PATIENCE_SECONDS = 0.25  # The program may keep a copy of its own, as an unclosed asyncio loop does.
 
 
 class _Marker:
