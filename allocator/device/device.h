@@ -117,6 +117,9 @@ class Device final : private BackingObserver {
   bool has_trim_habit() const {
     return trim_habit_.holds_at(watermark_.clock()) && !options_.headroom && arenas_[1]->is_expandable();
   }
+  size_t level(size_t request) const {
+    return std::max(watermark_.level(request), has_trim_habit() ? trim_habit_.recent_peak() : 0);
+  }
   bool moves_chunks() const { return options_.mode == Mode::kMoving && arenas_[0]->is_expandable(); }
   size_t limit_locked() const;
   std::vector<Arena*> all_arenas() const;

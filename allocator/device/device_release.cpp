@@ -38,8 +38,12 @@ void Device::trim(PoolId only) {
     arenas_[index]->drop_unused_lanes();
   }
   if (everything) {
-    trim_habit_.on_trim(
-        {watermark_.clock(), watermark_.live(), peak, reserved, ordinary_reserved_bytes(), limit_locked()});
+    trim_habit_.on_trim({.clock = watermark_.clock(),
+                         .live = watermark_.live(),
+                         .peak = peak,
+                         .reserved_before = reserved,
+                         .reserved_after = ordinary_reserved_bytes(),
+                         .limit = limit_locked()});
   }
   fences_.destroy_spare_events();
   deferred_.destroy_spare_events();

@@ -22,11 +22,13 @@ size_t Device::limit() const {
 
 size_t Device::watermark() const {
   const Lock lock(mutex_);
-  return card_size_ != 0 ? watermark_.level() : 0;
+  return card_size_ != 0 ? level(0) : 0;
 }
 
 size_t Device::largest_available() {
   const Lock lock(mutex_);
+  // cuDNN asks before each search for algorithms, and trims afterwards. That is not the program's habit.
+  trim_habit_.forget();
   size_t idle = 0;
   size_t largest_hole = 0;
   if (const Arena* large = arenas_[1].get()) {

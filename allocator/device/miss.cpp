@@ -55,9 +55,7 @@ Device::Miss::Room Device::Miss::room() const {
   const size_t at_all = std::min(card.free, minus_or_zero(device_.limit_locked(), device_.reserved_bytes()));
   const size_t for_speed = std::min(at_all, minus_or_zero(card.free, watermark.spared(card.total)));
   const size_t to_base = std::min(at_all, minus_or_zero(watermark.base_level(size_), reserved));
-  const size_t level =
-      std::max(watermark.level(size_), device_.has_trim_habit() ? device_.trim_habit_.recent_peak() : 0);
-  const size_t to_level = std::min(for_speed, minus_or_zero(level, reserved));
+  const size_t to_level = std::min(for_speed, minus_or_zero(device_.level(size_), reserved));
   const size_t to_ceiling = std::min(at_all, minus_or_zero(watermark.ceiling(size_), reserved));
   return {at_all, for_speed, std::max(to_base, to_level), to_ceiling};
 }

@@ -9,12 +9,12 @@ void TrimHabit::on_trim(const Trim& trim) {
   const bool has_regrown = trim.reserved_before > std::exchange(left_by_last_trim_, trim.reserved_after);
   if (minus_or_zero(trim.reserved_after, trim.live) > share_of(trim.limit, tuning_.tolerated_pinned_share))
     return back_off(trim.clock);
-  if (!has_regrown || trim.reserved_after == trim.reserved_before) return;
   // A model that is loaded or quantised a layer at a time also trims, and would settle in the long chunks.
-  const bool is_growing = trim.live > streak_.most_survivors + tuning_.small_chunk;
+  const bool is_growing = trim.live > streak_.first_live + tuning_.small_chunk;
   // Nor does a habit outlast a pause, or the model that had it.
-  const bool is_new_phase = !is_recent(trim.clock) || trim.live < streak_.most_survivors / 4;
-  if (is_growing || is_new_phase) streak_ = {.most_survivors = trim.live};
+  if (is_growing || !is_recent(trim.clock) || trim.live < streak_.first_live / 4) forget();
+  if (!has_regrown || trim.reserved_after == trim.reserved_before) return;
+  if (streak_.trims == 0) streak_.first_live = trim.live;
   ++streak_.trims;
   streak_.clock = trim.clock;
   streak_.fading_peak = std::max(trim.peak, share_of(streak_.fading_peak, tuning_.peak_kept_by_trim));
@@ -22,7 +22,7 @@ void TrimHabit::on_trim(const Trim& trim) {
 
 void TrimHabit::back_off(uint64_t clock) {
   if (holds_at(clock)) trims_needed_ *= tuning_.back_off;
-  streak_ = {};
+  forget();
 }
 
 size_t TrimHabit::longest_chunk(size_t in_long_chunks, size_t peak, size_t usable) const {

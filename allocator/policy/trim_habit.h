@@ -24,6 +24,7 @@ class TrimHabit {
   explicit TrimHabit(const Tuning& tuning) : tuning_(tuning), trims_needed_(tuning.trims_in_habit) {}
 
   void on_trim(const Trim& trim);
+  void forget() { streak_ = {}; }
   // Memory is short. If there is a habit it ends, and the next takes longer to form.
   void back_off(uint64_t clock);
 
@@ -37,7 +38,7 @@ class TrimHabit {
   struct Streak {
     size_t trims = 0;
     uint64_t clock = 0;  // of the last
-    size_t most_survivors = 0;
+    size_t first_live = 0;
     size_t fading_peak = 0;
   };
 

@@ -43,9 +43,9 @@ struct Tuning {
   // the work between them, and are often meant to make way for another process.
   size_t trims_in_habit = 16;
   size_t spans_between_trims = 32;
-  double peak_kept_by_trim = 0.98;  // so that a spike is soon forgotten
-  // Of the card: a long chunk, which is the most that one small survivor can hold, and what a trim may leave
-  // held in all. Past that the habit ends, and the next needs this many times more trims.
+  double peak_kept_by_trim = 0.98;  // so a spike halves in 34 steps
+  // Of what may be used of the card: a long chunk, and what a trim may leave held but not live. Past that the
+  // habit ends, and the next needs this many times more trims.
   double longest_chunk_share = 0.005;
   double tolerated_pinned_share = 0.05;
   size_t back_off = 8;

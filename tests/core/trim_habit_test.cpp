@@ -1,6 +1,7 @@
 // Programs that empty the cache on every step, and the long chunks that they get.
 #include <gmock/gmock.h>
 
+#include "driver/error.h"
 #include "fixture.h"
 #include "model/receiver.h"
 
@@ -36,13 +37,14 @@ TEST_F(TrimHabitTest, ARequestIsOneChunkAndATrimStillGivesItBack) {
   EXPECT_EQ(step(card), 1);
   EXPECT_EQ(lowtide_sim_used(0), 0);
   EXPECT_EQ(lowtide_sim_peak(0), kStep);
-  EXPECT_EQ(card->watermark(), Tuning{}.least_headroom);
+  EXPECT_EQ(card->watermark(), kStep);
 }
 
 TEST_F(TrimHabitTest, ItEndsWhenTrimsBecomeRare) {
   Card card(kRoomy);
   form_habit(card);
   pause(card);
+  EXPECT_LT(card->watermark(), kStep);
   EXPECT_EQ(step(card), kUsualChunks);
   EXPECT_EQ(step(card), kUsualChunks);
 }
@@ -55,6 +57,23 @@ TEST_F(TrimHabitTest, AModelThatIsLoadedALayerAtATimeHasNone) {
     card.use(16 * kMiB);
     card->trim();
     EXPECT_EQ(card.reserved(), card.live());
+  }
+}
+
+TEST_F(TrimHabitTest, ItEndsWithTheModelThatHadIt) {
+  Card card(kRoomy);
+  const Address model = card.use(kGiB);
+  form_habit(card);
+  card->free(model);
+  card->trim();
+  EXPECT_EQ(step(card), kUsualChunks);
+}
+
+TEST_F(TrimHabitTest, SearchesForAlgorithmsAreNone) {
+  Card card(kRoomy);
+  for (int search = 0; search < 40; ++search) {
+    card->largest_available();
+    EXPECT_GE(step(card), kUsualChunks);
   }
 }
 
@@ -128,6 +147,28 @@ TEST_F(TrimHabitTest, ItEndsWhenMemoryRunsOut) {
   EXPECT_EQ(card.use(kStep), Address::kNull);
   lowtide_sim_occupy(0, 0);
   EXPECT_EQ(step(card), kUsualChunks);
+}
+
+TEST_F(TrimHabitTest, EachDriverCallOfAnExchangeOfLongChunksFailsOnce) {
+  for (const int code : {kUnknownError, kOutOfMemory}) {
+    for (size_t position = 0, has_failed = 1; has_failed != 0; ++position) {
+      Card card(kRoomy);
+      form_habit(card);
+      const std::vector<Address> kept = blocks_between_holes(card, 3);
+      lowtide_sim_fail(nullptr, position, 1, code);
+      succeeds([&] { card->free(card.use(kStep)); });
+      has_failed = lowtide_sim_faults_fired();
+      if (has_failed == 0) {
+        EXPECT_EQ(card.reserved(), 192 * kMiB + kStep);  // The holes paid for it.
+      }
+      lowtide_sim_clear_faults();
+      card->check_invariants();
+      EXPECT_TRUE(all_intact(kept));
+      card->trim();
+      EXPECT_EQ(lowtide_sim_used(0), card.live());
+      ASSERT_TRUE(card.closes_cleanly() && lowtide_sim_hazards() == 0) << "driver call " << position;
+    }
+  }
 }
 
 TEST_F(TrimHabitTest, ABlockOverChunksOfBothKindsCanBeShared) {

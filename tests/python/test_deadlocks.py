@@ -156,7 +156,7 @@ def test_exit_waits_for_a_thread_that_holds_a_backward_pass_s_context(run_script
         atexit.register(lambda: print(len(held)))  # The last to run.
         lowtide.install()
         held = [contextvars.copy_context()]
-        late = threading.Thread(target=lambda: (exiting.wait(), time.sleep(0.01), held.clear()), daemon=True)
+        late = threading.Thread(target=lambda: (exiting.wait(), time.sleep(0.05), held.clear()), daemon=True)
         exiting = threading.Event()
         atexit.register(exiting.set)
         late.start()
