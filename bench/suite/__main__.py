@@ -15,7 +15,17 @@ import torch
 
 from lowtide._demo.contenders import LOWTIDE
 from lowtide._demo.machine import find_machine
-from suite import ablations, calls, host_work, jemalloc, loops, plots, scaling, smallest_card
+from suite import (
+    ablations,
+    calls,
+    host_instructions,
+    host_work,
+    jemalloc,
+    loops,
+    plots,
+    scaling,
+    smallest_card,
+)
 from suite.run import Figures, Run
 from suite.worker import environment
 from suite.workloads import WORKLOADS
@@ -28,7 +38,7 @@ def _script(module: str, _run: Run) -> Figures:
     return figures
 
 
-_MODULES = (calls, scaling, loops, host_work, smallest_card, ablations, jemalloc)
+_MODULES = (calls, scaling, loops, host_work, host_instructions, smallest_card, ablations, jemalloc)
 _SCRIPTS = ("start_up", "accounting", "watching", "recording", "job_report", "replay")
 _BENCHMARKS: dict[str, Callable[[Run], Figures]] = {
     **{module.__name__.removeprefix("suite."): module.measure for module in _MODULES},

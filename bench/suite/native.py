@@ -26,6 +26,10 @@ def with_c10(folder: Path) -> Path:
     return _build(folder, "through_c10", "-shared", *libraries, "-lbenchmark")
 
 
+def callgrind_switch(folder: Path) -> Path:
+    return _build(folder, "callgrind_switch", "-shared")
+
+
 @functools.cache
 def _build(folder: Path, name: str, *linked: object) -> Path:
     flags = compiler.compile_flags(checks.supported_torch())

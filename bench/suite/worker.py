@@ -54,7 +54,7 @@ def worker(contender: Contender, *, simulated: bool) -> Iterator[Executor]:
     with ProcessPoolExecutor(1, context) as process:
         inherited = environment(DEFAULT if simulated else contender, simulated=simulated)
         with mock.patch.dict(os.environ, inherited, clear=True):
-            process.submit(_take_on, contender).result()
+            process.submit(take_on, contender).result()
         yield process
 
 
@@ -63,7 +63,7 @@ def run_under(contender: Contender, function: Callable[..., _T], *arguments: obj
         return process.submit(function, *arguments).result()
 
 
-def _take_on(contender: Contender) -> None:
+def take_on(contender: Contender) -> None:
     if contender in (LOWTIDE, UNTAGGED):
         lowtide.install(tagging=contender == LOWTIDE)
     elif contender == EXPANDABLE:
