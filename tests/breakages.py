@@ -23,7 +23,11 @@ BREAKAGES = {
     "lend a graph's block": ("device/miss.cpp", " || !lender->lends_when_out_of_memory", ""),
     "release a pool that is in use": ("device/device_release.cpp", "pool.uses == 0 && (only", "(only"),
     "skip a rollback": ("backing/chunk_map.cpp", "if (half_mapped_.size != 0) unmap(half_mapped_);", ""),
-    "keep chunks that were not mapped": ("device/expandable_arena.cpp", "chunks_.release_in_hand();", ""),
+    "keep chunks that were not mapped": (
+        "device/expandable_arena.cpp",
+        "~EmptyHanded() { chunks_.release_in_hand(); }",
+        "",
+    ),
     "ignore record_stream": ("device/device.cpp", "block->used_by_other_streams = true;", ""),
     "merge into the older epoch": (
         "placement/layout.h",
