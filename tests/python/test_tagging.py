@@ -126,6 +126,18 @@ def test_models_stay_picklable_and_are_not_kept_alive():
     assert not names.entries
 
 
+def test_a_module_at_the_address_of_a_dead_part_has_its_own_name():
+    model = nn.Sequential(*(nn.ReLU() for _ in range(100)))
+    model(batch())
+    addresses = {id(part) for part in model}
+    del model[:]
+    bare = [object.__new__(nn.Tanh) for _ in range(100_000)]  # enough to fill each gap in the heap
+    model.late = next(module for module in bare if id(module) in addresses)
+    model.late.__init__()
+    output = model(batch())
+    assert held()["Sequential.late", "forward"] == output.nbytes
+
+
 def test_late_children_and_slices_keep_their_places():
     model = Net().cuda()
     model(batch())

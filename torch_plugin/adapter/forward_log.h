@@ -17,7 +17,10 @@ class ForwardLog {
   // Nodes from this number on are made under the label.
   void note(uint64_t first_node, Label label) {
     const std::lock_guard lock(mutex_);
-    if (!changes_.empty() && changes_.back().first_node == first_node) changes_.pop_back();
+    if (!changes_.empty() && changes_.back().first_node == first_node) {
+      changes_.back().label = label;
+      return;
+    }
     if (changes_.size() == kCapacity) changes_.pop_front();
     changes_.push_back({first_node, label});
   }

@@ -2,20 +2,22 @@
 // because two run for every module call, and through ctypes each costs more than an allocation saves.
 #include <array>
 
+#include "adapter/module_table.h"
 #include "adapter/python_abi.h"
 #include "adapter/tagging.h"
 #include "bridge/books.h"
+#include "driver/error.h"
 
 namespace lowtide::adapter {
 namespace {
 
 using label_stack::Kind;
-using Numbers = std::array<long, 2>;
+using Numbers = std::array<long, 3>;
 
 Kind kind_of(long number) { return Kind{static_cast<uint8_t>(number)}; }
 OwnerId owner_of(long number) { return OwnerId{static_cast<uint32_t>(number)}; }
 
-// Makes a function of up to two integers callable from Python, where it returns an integer.
+// Makes a function of up to three integers callable from Python, where it returns an integer.
 template <size_t kCount, class Function>
 PyMethodDef built_in(const char* name, Function /*stateless*/) {
   const auto call = [](PyObject* /*module*/, PyObject* const* arguments, ssize_t count) -> PyObject* {
@@ -34,6 +36,39 @@ PyMethodDef built_in(const char* name, Function /*stateless*/) {
   return {name, call, kFastCall, nullptr};
 }
 
+// The same for a function of one nn.Module, which it knows by the address that `id` gives.
+template <bool kFunction(uintptr_t)>
+PyMethodDef of_module(const char* name) {
+  const auto call = [](PyObject* /*module*/, PyObject* const* arguments, ssize_t count) -> PyObject* {
+    if (count != 1) return PyErr_BadArgument(), nullptr;
+    return PyBool_FromLong(kFunction(reinterpret_cast<uintptr_t>(arguments[0])));
+  };
+  return {name, call, kFastCall, nullptr};
+}
+
+ModuleTable& modules() {
+  static auto* const table = new ModuleTable;
+  return *table;
+}
+
+bool add_module(Numbers given) {
+  return succeeds([&] { modules().add(given[0], {owner_of(given[1]), given[2] != 0}); });
+}
+
+// Nearly every call is of a model's part from inside a module, and needs no more than this.
+bool enter_if_part(uintptr_t module) {
+  const auto named = modules().find(module);
+  if (!named || named->is_root || !label_stack::is_inside(Kind::kModule)) return false;
+  enter(Kind::kModule, named->owner);
+  return true;
+}
+
+bool leave_if_named(uintptr_t module) {
+  const auto named = modules().find(module);
+  if (named) leave(Kind::kModule, named->owner);
+  return named.has_value();
+}
+
 }  // namespace
 
 // Negative if it failed, with a Python exception set.
@@ -41,7 +76,10 @@ extern "C" [[gnu::visibility("default")]] int lowtide_adapter_add_hook_calls(PyO
   static std::array functions{
       built_in<1>("set_tagging", [](Numbers given) { set_tagging(given[0] != 0); }),
       built_in<1>("enter_module", [](Numbers given) { return enter_module(owner_of(given[0])); }),
-      built_in<1>("leave_module", [](Numbers given) { leave(Kind::kModule, owner_of(given[0])); }),
+      of_module<enter_if_part>("enter_if_part"),
+      of_module<leave_if_named>("leave_if_named"),
+      built_in<3>("add_module", [](Numbers given) { return add_module(given); }),
+      built_in<1>("remove_module", [](Numbers given) { modules().remove(given[0]); }),
       built_in<2>("enter", [](Numbers given) { enter(kind_of(given[0]), owner_of(given[1])); }),
       built_in<2>("leave", [](Numbers given) { leave(kind_of(given[0]), owner_of(given[1])); }),
       built_in<1>("leave_all", [](Numbers given) { label_stack::remove_all(kind_of(given[0])); }),

@@ -18,6 +18,7 @@ struct PyMethodDef {
 int PyModule_AddFunctions(PyObject* module, PyMethodDef* functions);
 long PyLong_AsLong(PyObject* number);
 PyObject* PyLong_FromLong(long number);
+PyObject* PyBool_FromLong(long truth);
 PyObject* PyErr_Occurred();
 int PyErr_BadArgument();
 

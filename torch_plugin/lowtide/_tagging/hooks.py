@@ -28,15 +28,15 @@ _CALLERS = (torch_module.__file__, sys.modules[Optimizer.__module__].__file__, _
 _UNCHECKED_CALLS = 15
 
 # Bound once, since these two run for every module call.
-_enter_module: Callable[[int], int]
-_leave_module: Callable[[int], int]
+_enter_if_part: Callable[[nn.Module], bool]
+_leave_if_named: Callable[[nn.Module], bool]
 
 
 def register() -> None:
-    global _enter_module, _leave_module
+    global _enter_if_part, _leave_if_named
     assert native.adapter is not None
-    _enter_module = native.adapter.enter_module
-    _leave_module = native.adapter.leave_module
+    _enter_if_part = native.adapter.enter_if_part
+    _leave_if_named = native.adapter.leave_if_named
     native.on_switch_off.append(entries.clear)
     manual._is_compiling = is_dynamo_compiling
     hooks = (_before_forward, _after_forward, _before_step, _after_step, _count_skipped_step)
@@ -65,13 +65,11 @@ def _never_compile(function: Callable[..., object]) -> None:
 
 
 def _before_forward(module: nn.Module, _arguments: object) -> None:
-    if is_dynamo_compiling():
+    if is_dynamo_compiling() or _enter_if_part(module) or (adapter := native.adapter) is None:
         return
     try:
         entry = entries.get(id(module))
         if entry is None or entry.is_root:
-            if (adapter := native.adapter) is None:
-                return
             if entry and entry.unchecked_calls and adapter.is_inside(MODULE):
                 entry.unchecked_calls -= 1
             else:
@@ -79,7 +77,7 @@ def _before_forward(module: nn.Module, _arguments: object) -> None:
                 entry = entry or names.name_new(module, adapter.current_owner())
                 if entry:
                     entry.unchecked_calls = _UNCHECKED_CALLS if adapter.is_inside(MODULE) else 0
-        if not (entry and _enter_module(entry.owner) and iterations.on_outermost_call(module, entry)):
+        if not (entry and adapter.enter_module(entry.owner) and iterations.on_outermost_call(module, entry)):
             return
     except Exception as error:
         return native.switch_off(error)
@@ -87,10 +85,8 @@ def _before_forward(module: nn.Module, _arguments: object) -> None:
 
 
 def _after_forward(module: nn.Module, _arguments: object, _output: object) -> None:
-    if is_dynamo_compiling():
-        return
-    if entry := entries.get(id(module)):
-        _leave_module(entry.owner)
+    if not is_dynamo_compiling():
+        _leave_if_named(module)
 
 
 def _before_step(

@@ -73,12 +73,14 @@ def _name_tree(top: nn.Module, top_name: str, root: nn.Module) -> Entry:
             _forget(key)
             entries[key] = entry = Entry(module, name, root)
             _by_owner[entry.owner] = entry
+            native.add_module(key, entry.owner, entry.is_root)
             pending += reversed(list(_children(module, name)))
     return entries[id(top)]
 
 
 def _forget(key: int) -> None:
     if entry := entries.pop(key, None):
+        native.remove_module(key)
         if _by_owner.get(entry.owner) is entry:
             del _by_owner[entry.owner]
         native.release_owner(entry.owner)

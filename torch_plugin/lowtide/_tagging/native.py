@@ -60,6 +60,16 @@ def release_owner(owner: int) -> None:
     _core.library().lowtide_release_owner(owner)
 
 
+def add_module(key: int, owner: int, is_root: bool) -> None:
+    if adapter is not None and not adapter.add_module(key, owner, is_root):
+        raise MemoryError("no room for a module")
+
+
+def remove_module(key: int) -> None:
+    if adapter is not None:
+        adapter.remove_module(key)
+
+
 def enter(kind: int, owner: int = NO_OWNER) -> None:
     if adapter is not None:
         adapter.enter(kind, owner)
