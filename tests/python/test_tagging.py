@@ -13,7 +13,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import lowtide
-from lowtide._tagging import iterations, names
+from lowtide._tagging import iterations, names, native
 from models import Net, batch, held, train
 from tensors import MIB, block
 
@@ -131,11 +131,35 @@ def test_a_module_at_the_address_of_a_dead_part_has_its_own_name():
     model(batch())
     addresses = {id(part) for part in model}
     del model[:]
-    bare = [object.__new__(nn.Tanh) for _ in range(100_000)]  # enough to fill each gap in the heap
+    bare = [object.__new__(nn.ReLU) for _ in range(100_000)]  # enough to fill each gap in the heap
     model.late = next(module for module in bare if id(module) in addresses)
     model.late.__init__()
     output = model(batch())
     assert held()["Sequential.late", "forward"] == output.nbytes
+
+
+def test_ctrl_c_while_a_model_is_named_leaves_no_label_behind(monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    model = Net().cuda()
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(native, "add_module", interrupt)
+        model(batch())
+    output = model(batch())
+    before = held()["(none)", "other"]
+    tensor = block(1)
+    assert held()["(none)", "other"] == before + tensor.nbytes
+    assert held()["Net.head", "forward"] >= output.nbytes
+
+
+def test_hooks_know_no_module_once_accounting_is_off():
+    """A forked child switches it off, and must not reach the locks behind a known module's hooks."""
+    model, adapter = Net().cuda(), native.adapter
+    model(batch())
+    assert adapter.leave_if_named(model.head)
+    native.switch_off(None)
+    assert not adapter.leave_if_named(model.head)
 
 
 def test_late_children_and_slices_keep_their_places():

@@ -80,6 +80,7 @@ extern "C" [[gnu::visibility("default")]] int lowtide_adapter_add_hook_calls(PyO
       of_module<leave_if_named>("leave_if_named"),
       built_in<3>("add_module", [](Numbers given) { return add_module(given); }),
       built_in<1>("remove_module", [](Numbers given) { modules().remove(given[0]); }),
+      built_in<0>("remove_all_modules", [](Numbers) { modules().clear(); }),
       built_in<2>("enter", [](Numbers given) { enter(kind_of(given[0]), owner_of(given[1])); }),
       built_in<2>("leave", [](Numbers given) { leave(kind_of(given[0]), owner_of(given[1])); }),
       built_in<1>("leave_all", [](Numbers given) { label_stack::remove_all(kind_of(given[0])); }),

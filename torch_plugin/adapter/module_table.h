@@ -27,6 +27,11 @@ class ModuleTable {
     modules_.erase(module);
   }
 
+  void clear() {
+    const std::lock_guard lock(mutex_);
+    modules_.clear();
+  }
+
   std::optional<Named> find(uintptr_t module) const {
     const std::lock_guard lock(mutex_);
     const auto found = modules_.find(module);

@@ -70,17 +70,26 @@ def _name_tree(top: nn.Module, top_name: str, root: nn.Module) -> Entry:
         known_root = entries[key].root() if key in entries else None
         if key not in named and (known_root is None or id(known_root) in members):
             named.add(key)
-            _forget(key)
-            entries[key] = entry = Entry(module, name, root)
-            _by_owner[entry.owner] = entry
-            native.add_module(key, entry.owner, entry.is_root)
+            _remember(module, name, root)
             pending += reversed(list(_children(module, name)))
     return entries[id(top)]
 
 
+def _remember(module: nn.Module, name: str, root: nn.Module) -> None:
+    key = id(module)
+    try:
+        _forget(key)
+        entries[key] = entry = Entry(module, name, root)
+        _by_owner[entry.owner] = entry
+        native.add_module(key, entry.owner, entry.is_root)
+    except BaseException:  # Ctrl-C too: a module known on one side alone would be entered and never left.
+        _forget(key)
+        raise
+
+
 def _forget(key: int) -> None:
+    native.remove_module(key)
     if entry := entries.pop(key, None):
-        native.remove_module(key)
         if _by_owner.get(entry.owner) is entry:
             del _by_owner[entry.owner]
         native.release_owner(entry.owner)

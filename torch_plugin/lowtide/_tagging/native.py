@@ -39,6 +39,7 @@ def switch_off(fault: Exception | None) -> None:
         return
     if calls is not None:
         calls.set_tagging(0)
+        calls.remove_all_modules()  # or their hooks would still take locks, which a fork may have left held
     _core.library().lowtide_switch_accounting_off()
     for forget in on_switch_off:
         forget()
