@@ -21,7 +21,7 @@ find_package(Threads REQUIRED)
 include(cmake/CudaHeaders.cmake)
 
 add_subdirectory(allocator)
-add_subdirectory(allocator/simulator)
+add_subdirectory(simulator simulator-objects)  # `simulator` holds only what is installed
 include(cmake/Install.cmake)
 
 if(LOWTIDE_TESTS OR LOWTIDE_FUZZERS)

@@ -41,7 +41,7 @@ def reached(header: str, is_quoted: bool, own_layer: str) -> str | None:
 
 
 def faults(root: Path) -> Iterator[str]:
-    for folder in ("include", "allocator", "torch_plugin/adapter"):
+    for folder in ("include", "allocator", "simulator", "torch_plugin/adapter"):
         for file in sorted(
             path for path in (root / folder).rglob("*") if path.suffix in (".c", ".cpp", ".h")
         ):

@@ -12,7 +12,7 @@ from lowtide._install import checks, compiler, sources
 
 ROOT = Path(__file__).resolve().parent.parent
 ADAPTER = ROOT / "torch_plugin/adapter"
-FOLDERS = ("allocator", "bench", "docs", "include", "tests", "torch_plugin")
+FOLDERS = ("allocator", "bench", "docs", "include", "simulator", "tests", "torch_plugin")
 TIDY = ("clang-tidy", "--quiet", f"--config-file={ROOT / '.clang-tidy'}")
 
 
@@ -39,7 +39,7 @@ def commands(build: Path) -> list[list[object]]:
     built = {
         Path(entry["file"]).resolve() for entry in json.loads((build / "compile_commands.json").read_text())
     }
-    own_headers = (f"-I{ROOT / folder}" for folder in ("include", "allocator", "tests"))
+    own_headers = (f"-I{ROOT / folder}" for folder in ("include", "allocator", "tests", "."))
     standalone = ["--", *own_headers, *compiler.compile_flags(checks.supported_torch())]
     return [
         ["clang-format", "--dry-run", "--Werror", *files(".c", ".cpp", ".cu", ".h")],

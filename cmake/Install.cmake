@@ -18,7 +18,7 @@ if(SKBUILD)
   install(DIRECTORY torch_plugin/adapter DESTINATION ${lowtide_native} COMPONENT python
     FILES_MATCHING PATTERN "*.h" PATTERN "*.cpp")
   install(DIRECTORY allocator include DESTINATION ${lowtide_native} COMPONENT python
-    FILES_MATCHING PATTERN "*.h" PATTERN simulator EXCLUDE)
+    FILES_MATCHING PATTERN "*.h")
 endif()
 
 # With PYTHONPATH=<build folder>/site, `import lowtide` runs the checkout.

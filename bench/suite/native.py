@@ -32,7 +32,7 @@ def callgrind_switch(folder: Path) -> Path:
 
 @functools.cache
 def _build(folder: Path, name: str, *linked: object) -> Path:
-    flags = compiler.compile_flags(checks.supported_torch())
+    flags = [*compiler.compile_flags(checks.supported_torch()), f"-I{_SOURCES.parent.parent}"]
     command = [*compiler.find(), *flags, _SOURCES / f"{name}.cpp", *linked, "-o", folder / name]
     subprocess.run(list(map(str, command)), check=True)
     return folder / name

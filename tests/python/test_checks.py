@@ -27,7 +27,7 @@ def test_each_breakage_still_fits_the_code(name):
         ("allocator/streams/a.cpp", "<cuda.h>", False),
         ("allocator/streams/a.cpp", '"driver/library.h"', False),
         ("allocator/bridge/a.cpp", "<c10/core/Allocator.h>", False),
-        ("allocator/simulator/a.cpp", '"base/units.h"', False),
+        ("simulator/a.cpp", '"base/units.h"', False),
         ("include/lowtide/a.h", '"base/units.h"', False),
         ("allocator/annex/a.h", "<vector>", False),
     ],

@@ -32,7 +32,7 @@ def active() -> bool:
 
 
 class Meter:
-    """The functions of allocator/simulator/control.h."""
+    """The functions of simulator/control.h."""
 
     def __init__(self) -> None:
         self._process = ctypes.CDLL(None)

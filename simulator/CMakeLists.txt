@@ -18,7 +18,7 @@ add_library(lowtide_simulator SHARED
   runtime_devices.cpp runtime_kernels.cpp runtime_memory.cpp runtime_streams.cpp
   ignored_calls.c)
 lowtide_simulator_file(lowtide_simulator libcuda.so.1 "${CMAKE_BINARY_DIR}/simulator")
-target_include_directories(lowtide_simulator INTERFACE "${PROJECT_SOURCE_DIR}/allocator")
+target_include_directories(lowtide_simulator INTERFACE "${PROJECT_SOURCE_DIR}")
 target_link_libraries(lowtide_simulator PRIVATE lowtide_cuda_headers Threads::Threads ${CMAKE_DL_LIBS})
 target_compile_options(lowtide_simulator PRIVATE -fno-semantic-interposition)
 target_link_options(lowtide_simulator PRIVATE
