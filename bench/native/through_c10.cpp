@@ -2,10 +2,12 @@
 #include <benchmark/benchmark.h>
 #include <c10/cuda/CUDACachingAllocator.h>
 #include <c10/cuda/CUDAGuard.h>
+#include <dlfcn.h>
 
 #include <random>
 #include <span>
 
+#include "simulator/control.h"
 #include "trace.h"
 
 namespace lowtide::bench {
@@ -13,19 +15,26 @@ namespace {
 
 namespace caching = c10::cuda::CUDACachingAllocator;
 
+struct Hooks {
+  decltype(&lowtide_sim_launch) launch = nullptr;  // queues a kernel after each allocation
+  void (*after_step)(size_t steps_done) = nullptr;
+};
+
 // Throws c10::OutOfMemoryError if the trace does not fit. Either way it leaves nothing allocated.
-void play(const Trace& trace) {
+void play(const Trace& trace, const Hooks& hooks = {}) {
   static std::vector<c10::cuda::CUDAStream> streams{c10::cuda::getDefaultCUDAStream()};
   while (streams.size() < trace.streams) streams.push_back(c10::cuda::getStreamFromPool());
   c10::cuda::CUDAStreamGuard guard(streams[0]);
   c10::Allocator* allocator = caching::get();
   std::vector<c10::DataPtr> blocks(trace.slots);
   size_t current = 0;
+  size_t steps = 0;
   for (const Event& event : trace.events) {
     switch (event.kind) {
       case Event::Kind::kAllocate:
         if (event.stream != current) guard.reset_stream(streams[current = event.stream]);
         blocks[event.slot] = allocator->allocate(event.bytes);
+        if (hooks.launch != nullptr) hooks.launch(0, streams[current].stream());
         break;
       case Event::Kind::kFree:
         blocks[event.slot].clear();
@@ -37,6 +46,7 @@ void play(const Trace& trace) {
         caching::emptyCache();
         break;
       case Event::Kind::kStep:
+        if (hooks.after_step != nullptr) hooks.after_step(++steps);
         break;
     }
   }
@@ -121,6 +131,20 @@ extern "C" bool fits(const char* file, size_t card_bytes) {
   const Ballast ballast(card_bytes);
   try {
     play(Trace(file));
+    return true;
+  } catch (const c10::OutOfMemoryError&) {
+    return false;
+  }
+}
+
+// For the simulator, where the kernels keep freed memory busy as a real program's do. False if it does not
+// fit.
+extern "C" bool play_with_kernels(const char* file, void (*after_step)(size_t steps_done)) {
+  // Looked up, not linked, since this library also loads beside a real driver.
+  const auto launch =
+      reinterpret_cast<decltype(&lowtide_sim_launch)>(dlsym(RTLD_DEFAULT, "lowtide_sim_launch"));
+  try {
+    play(Trace(file), {launch, after_step});
     return true;
   } catch (const c10::OutOfMemoryError&) {
     return false;

@@ -1,4 +1,4 @@
-// The allocations of a training loop, as suite/traces.py records them.
+// The allocations of a program, as suite/traces.py records them and suite/programs.py generates them.
 #pragma once
 
 #include <algorithm>

@@ -18,6 +18,7 @@ from lowtide._demo.machine import find_machine
 from suite import (
     ablations,
     calls,
+    generated,
     host_instructions,
     host_work,
     jemalloc,
@@ -38,7 +39,17 @@ def _script(module: str, _run: Run) -> Figures:
     return figures
 
 
-_MODULES = (calls, scaling, loops, host_work, host_instructions, smallest_card, ablations, jemalloc)
+_MODULES = (
+    calls,
+    scaling,
+    loops,
+    generated,
+    host_work,
+    host_instructions,
+    smallest_card,
+    ablations,
+    jemalloc,
+)
 _SCRIPTS = ("start_up", "accounting", "watching", "recording", "job_report", "replay")
 _BENCHMARKS: dict[str, Callable[[Run], Figures]] = {
     **{module.__name__.removeprefix("suite."): module.measure for module in _MODULES},
@@ -51,11 +62,16 @@ def _parse_arguments() -> argparse.Namespace:
     parser.add_argument("--only", nargs="+", choices=_BENCHMARKS, default=list(_BENCHMARKS))
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--steps", type=int, default=300, help="of each training loop")
+    seeds = parser.add_mutually_exclusive_group()
+    seeds.add_argument("--seeds", type=int, default=200, metavar="N", help="generated programs to play")
+    seeds.add_argument("--seed", type=int, help="play only this generated program")
     parser.add_argument("--simulate", action="store_true", help="use the simulator even if there is a card")
     parser.add_argument("--output", type=Path, default=Path("build/bench"), metavar="DIR")
     arguments = parser.parse_args()
     if arguments.steps < 2:
         parser.error("--steps must be at least 2: the second half of a loop is what is measured")
+    if arguments.seeds < 1:
+        parser.error("--seeds must be at least 1")
     return arguments
 
 
@@ -67,7 +83,8 @@ def _processor() -> str:
 def main() -> None:
     arguments = _parse_arguments()
     machine = find_machine(simulate=arguments.simulate)
-    run = Run(arguments.workloads, arguments.steps, machine.simulated, arguments.output.absolute())
+    seeds = range(arguments.seeds) if arguments.seed is None else range(arguments.seed, arguments.seed + 1)
+    run = Run(arguments.workloads, arguments.steps, machine.simulated, arguments.output.absolute(), seeds)
     run.folder.mkdir(parents=True, exist_ok=True)
     about = {"card": machine.name, "host": _processor(), "torch": torch.__version__, "steps": run.steps}
     print(", ".join(f"{name}: {value}" for name, value in about.items()))

@@ -13,6 +13,7 @@ class Run:
     steps: int
     simulated: bool
     folder: Path
+    seeds: range  # of the generated programs
 
     @property
     def late_steps(self) -> int:

@@ -1,11 +1,9 @@
 """Records a workload's allocations once, for the benchmarks that replay them. See native/trace.h."""
 
-import enum
 import hashlib
 import inspect
 import itertools
 import random
-import struct
 from importlib import metadata
 from pathlib import Path
 from unittest import mock
@@ -15,17 +13,8 @@ import torch
 from lowtide._demo.contenders import EXPANDABLE
 from suite import workloads
 from suite.run import Run
+from suite.trace_format import EVENT, Kind
 from suite.worker import run_under
-
-_EVENT = struct.Struct("=HHIQ")
-
-
-class _Kind(enum.IntEnum):
-    ALLOCATE = 0
-    FREE = 1
-    RECORD_STREAM = 2
-    EMPTY_CACHE = 3
-    STEP = 4
 
 
 def trace_of(run: Run, workload: str) -> Path:
@@ -50,20 +39,20 @@ class _Recorder:
         self._spare_slots: list[int] = []
         self._start_history()
 
-    def note(self, kind: _Kind, stream: int = 0, address: int | None = None) -> None:
+    def note(self, kind: Kind, stream: int = 0, address: int | None = None) -> None:
         for event in torch.cuda.memory._snapshot()["device_traces"][0]:
             if event["action"] == "alloc":
                 slot = self._spare_slots.pop() if self._spare_slots else len(self._slots)
                 self._slots[event["addr"]] = slot
-                self._add(_Kind.ALLOCATE, event["stream"], slot, event["size"])
+                self._add(Kind.ALLOCATE, event["stream"], slot, event["size"])
             elif event["action"] == "free_requested":
                 self._spare_slots.append(self._slots.pop(event["addr"]))
-                self._add(_Kind.FREE, 0, self._spare_slots[-1])
+                self._add(Kind.FREE, 0, self._spare_slots[-1])
         self._start_history()
         self._add(kind, stream, 0 if address is None else self._slots[address])
 
-    def _add(self, kind: _Kind, stream: int, slot: int, size: int = 0) -> None:
-        self.events += _EVENT.pack(kind, self._streams.setdefault(stream, len(self._streams)), slot, size)
+    def _add(self, kind: Kind, stream: int, slot: int, size: int = 0) -> None:
+        self.events += EVENT.pack(kind, self._streams.setdefault(stream, len(self._streams)), slot, size)
 
     @staticmethod
     def _start_history() -> None:
@@ -74,12 +63,12 @@ def _record(workload: str, steps: int) -> bytes:
     recorder = _Recorder()
 
     def record_stream(tensor: torch.Tensor, stream: torch.cuda.Stream) -> None:
-        recorder.note(_Kind.RECORD_STREAM, stream.cuda_stream, tensor.untyped_storage().data_ptr())
+        recorder.note(Kind.RECORD_STREAM, stream.cuda_stream, tensor.untyped_storage().data_ptr())
 
     with (
         mock.patch.object(torch.Tensor, "record_stream", record_stream),
-        mock.patch.object(torch.cuda, "empty_cache", lambda: recorder.note(_Kind.EMPTY_CACHE)),
+        mock.patch.object(torch.cuda, "empty_cache", lambda: recorder.note(Kind.EMPTY_CACHE)),
     ):
         for _ in itertools.islice(workloads.WORKLOADS[workload](random.Random(0)), steps):
-            recorder.note(_Kind.STEP)
+            recorder.note(Kind.STEP)
     return bytes(recorder.events)
