@@ -18,18 +18,20 @@ from lowtide._demo.machine import find_machine
 from suite import (
     ablations,
     calls,
+    fsdp,
     generated,
     host_instructions,
     host_work,
     jemalloc,
     loops,
     plots,
+    rivals,
     scaling,
     smallest_card,
 )
 from suite.run import Figures, Run
 from suite.worker import environment
-from suite.workloads import WORKLOADS
+from suite.workloads import TIMED_BY_DEFAULT, WORKLOADS
 
 
 def _script(module: str, _run: Run) -> Figures:
@@ -40,15 +42,8 @@ def _script(module: str, _run: Run) -> Figures:
 
 
 _MODULES = (
-    calls,
-    scaling,
-    loops,
-    generated,
-    host_work,
-    host_instructions,
-    smallest_card,
-    ablations,
-    jemalloc,
+    *(calls, scaling, loops, rivals, fsdp, generated),
+    *(host_work, host_instructions, smallest_card, ablations, jemalloc),
 )
 _SCRIPTS = ("start_up", "accounting", "watching", "recording", "job_report", "replay")
 _BENCHMARKS: dict[str, Callable[[Run], Figures]] = {
@@ -60,7 +55,7 @@ _BENCHMARKS: dict[str, Callable[[Run], Figures]] = {
 def _parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="make bench", description=__doc__)
     parser.add_argument("--only", nargs="+", choices=_BENCHMARKS, default=list(_BENCHMARKS))
-    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS)
     parser.add_argument("--steps", type=int, default=300, help="of each training loop")
     seeds = parser.add_mutually_exclusive_group()
     seeds.add_argument("--seeds", type=int, default=200, metavar="N", help="generated programs to play")
@@ -84,7 +79,14 @@ def main() -> None:
     arguments = _parse_arguments()
     machine = find_machine(simulate=arguments.simulate)
     seeds = range(arguments.seeds) if arguments.seed is None else range(arguments.seed, arguments.seed + 1)
-    run = Run(arguments.workloads, arguments.steps, machine.simulated, arguments.output.absolute(), seeds)
+    run = Run(
+        workloads=arguments.workloads or list(WORKLOADS),
+        timed=arguments.workloads or TIMED_BY_DEFAULT,
+        steps=arguments.steps,
+        simulated=machine.simulated,
+        folder=arguments.output.absolute(),
+        seeds=seeds,
+    )
     run.folder.mkdir(parents=True, exist_ok=True)
     about = {"card": machine.name, "host": _processor(), "torch": torch.__version__, "steps": run.steps}
     print(", ".join(f"{name}: {value}" for name, value in about.items()))

@@ -24,7 +24,7 @@ class _Measure(NamedTuple):
     in_bytes: bool = False
 
     def excess(self, program: Figures) -> float:
-        """Lowtide's figure over the rival's. Times and waits are subtracted, as the rival's are often zero."""
+        """Lowtide's figure over the rival's. Times and waits are subtracted: the rival's are often 0."""
         ours, theirs = program[LOWTIDE.name][self.key], program[EXPANDABLE.name][self.key]
         return float(ours / theirs if self.in_bytes else ours - theirs)
 

@@ -35,7 +35,7 @@ def measure(run: Run) -> Figures:
         arguments = [folder, native.callgrind_switch(run.folder), str(run.steps - run.late_steps)]
         command = [f"--callgrind-out-file={folder}/%p", sys.executable, "-m", __name__, *arguments]
         environment = worker.environment(DEFAULT, simulated=True) | {"PYTHONHASHSEED": "0"}
-        results = json.loads(subprocess.check_output([*valgrind, *command, *run.workloads], env=environment))
+        results = json.loads(subprocess.check_output([*valgrind, *command, *run.timed], env=environment))
     for workload, counts in results.items():
         default, *others = counts.values()
         table.row(workload, f"{default / 1e6:.2f}", *(f"{count / default:.3f}" for count in others))

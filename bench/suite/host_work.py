@@ -33,7 +33,7 @@ def measure(run: Run) -> Figures:
         *("Workload", "Rounds", f"{DEFAULT.title}, ms", *(contender.title for contender in rivals)),
     )
     results = {}
-    for workload in run.workloads:
+    for workload in run.timed:
         default, *others = _rounds(run, workload)
         results[workload] = row = {"rounds": len(default), "default_ms": 1e3 * statistics.mean(default)}
         for contender, times in zip(rivals, others, strict=True):

@@ -13,39 +13,37 @@ from suite.run import Figures, Run, Table
 from suite.worker import contenders, peaks, run_under
 from suite.workloads import WORKLOADS
 
-_COLUMNS = {
-    "peak_ratio": ("Peak reserved over peak live", ".3f"),
-    "mean_ratio": ("The same for the mean of steps' peaks", ".2f"),
-    "driver_calls": ("Driver calls a late step", ".1f"),
-    "modelled_driver_ms": ("Driver ms a late step (modelled)", ".2f"),
-    "waits": ("Host waits a late step", ".2f"),
-    "step_ms": ("ms a late step", ".1f"),
+_MEAN_RATIO = {"mean_ratio": ("Reserved over live, for the mean of the steps' peaks", ".2f")}
+_SIMULATED = {
+    "modelled_driver_ms": ("Modelled driver ms a late step", ".2f"),
+    "waits": ("Host waits a late step, with the program's own", ".2f"),
 }
+_REAL = {"step_ms": ("Milliseconds a late step", ".1f")}
 
 
 def measure(run: Run) -> Figures:
     entrants = contenders(simulated=run.simulated)
-    absent = ["step_ms"] if run.simulated else ["driver_calls", "modelled_driver_ms", "waits"]
-    columns = {key: column for key, column in _COLUMNS.items() if key not in absent}
-    order = " / ".join(contender.title for contender in entrants)
-    headings = (heading for heading, _ in columns.values())
-    table = Table(f"Training loops ({run.source}): {order}", "Workload", "Live peak, MiB", *headings)
+    titles = [contender.title for contender in entrants]
+    table = Table(f"Peak reserved over peak live ({run.source})", "Workload", "Live peak, MiB", *titles)
     results = {}
     for workload in run.workloads:
         results[workload] = rows = _compare(run, workload)
-        cells = (
-            " / ".join(format(row[key], style) if row else "full" for row in rows.values())
-            for key, (_, style) in columns.items()
-        )
         live = min((max(row["live"]) for row in rows.values() if row), default=0)
-        table.row(workload, f"{live >> 20:,}", *cells)
+        table.row(workload, f"{live >> 20:,}", *_cells(rows, "peak_ratio", ".3f"))
     finished = [rows for rows in results.values() if all(rows.values())]
     if finished:
         means = (statistics.geometric_mean(rows[c.name]["peak_ratio"] for rows in finished) for c in entrants)
-        table.row(
-            "geometric mean", "", " / ".join(f"{mean:.3f}" for mean in means), *[""] * (len(columns) - 1)
-        )
+        table.row("geometric mean", "", *(f"{mean:.3f}" for mean in means))
+
+    for key, (title, style) in (_MEAN_RATIO | (_SIMULATED if run.simulated else _REAL)).items():
+        table = Table(f"{title} ({run.source})", "Workload", *titles)
+        for workload, rows in results.items():
+            table.row(workload, *_cells(rows, key, style))
     return results
+
+
+def _cells(rows: Figures, key: str, style: str) -> list[str]:
+    return [format(row[key], style) if row else "full" for row in rows.values()]
 
 
 def _compare(run: Run, workload: str) -> Figures:

@@ -20,9 +20,10 @@ _COLOURS = {
 
 
 def draw(run: Run, results: Figures) -> Iterator[Path]:
+    loops = len(run.workloads)
     for name, benchmark, plot, size in (
-        ("headline", "loops", _peaks, (9, 5.5)),
-        ("reserved", "loops", _reserved_by_step, (13, 9)),
+        ("headline", "loops", _peaks, (9, 1.2 + 0.4 * loops)),
+        ("reserved", "loops", _reserved_by_step, (13, 1 + 2 * ((loops + 2) // 3))),
         ("calls", "calls", _call_times, (9, 5.5)),
         ("ablations", "ablations", _ablations, (9, 5.5)),
     ):

@@ -10,6 +10,7 @@ Figures = dict[str, Any]
 @dataclass(frozen=True)
 class Run:
     workloads: list[str]
+    timed: list[str]  # the workloads whose host work is measured
     steps: int
     simulated: bool
     folder: Path

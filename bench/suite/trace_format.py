@@ -33,7 +33,7 @@ def live_bytes(trace: bytes) -> tuple[int, int]:
 
 
 class Writer:
-    """Writes a trace as a program would make it. A block is named by its slot, and stream 0 is the default."""
+    """Writes a trace as a program would make it. A block is named by its slot. Stream 0 is the default."""
 
     def __init__(self) -> None:
         self.events = bytearray()
