@@ -78,7 +78,8 @@ def _rank() -> Iterator[None]:
 
     distributed.init_process_group("fake", store=FakeStore(), rank=0, world_size=_RANKS)
     with torch.device("meta"):
-        model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**_LLAMA_70B))
+        config = transformers.AutoConfig.for_model("llama", **_LLAMA_70B)
+        model = transformers.AutoModelForCausalLM.from_config(config)  # type: ignore[no-untyped-call]
     model.gradient_checkpointing_enable()
     for module in (*model.model.layers, model):
         fully_shard(module, mp_policy=MixedPrecisionPolicy(torch.bfloat16, torch.float32))

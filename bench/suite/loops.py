@@ -61,7 +61,7 @@ def _compare(run: Run, workload: str) -> Figures:
 
 
 def _train(run: Run, workload: str) -> Figures | None:
-    by_step = []
+    by_step: list[tuple[int, int]] = []
 
     def train(count: int) -> None:
         for _ in itertools.islice(steps, count):

@@ -17,7 +17,7 @@ from suite.trace_format import Writer
 _T = TypeVar("_T")
 _KIB, _MIB, _GIB = 1 << 10, 1 << 20, 1 << 30
 _PEAKS = (250 * _MIB, 36 * _GIB)  # temporaries come on top
-_BANDS = {
+_BANDS: dict[str, tuple[float, float]] = {
     "4 KiB-1 MiB": (4 * _KIB, _MIB),
     "0.25-4 MiB": (_MIB // 4, 4 * _MIB),
     "1-10 MiB": (_MIB, 10 * _MIB),
@@ -231,7 +231,8 @@ class _Program:
 
     def _with_update(self, pauses: Iterator[None], tensors: int, step: int) -> Iterator[None]:
         """Gradients appear as the phase unwinds, and last until the update."""
-        pending, gradients = list(self._weights), []
+        pending = list(self._weights)
+        gradients: list[int] = []
         for moment, _ in enumerate(pauses):
             while pending and len(gradients) < len(self._weights) * (moment - tensors) / tensors:
                 gradients.append(self._out.allocate(pending.pop()))

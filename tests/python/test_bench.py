@@ -6,7 +6,8 @@ import sys
 import pytest
 
 import harness
-from suite import driver_work
+from suite import driver_work, programs, trace_format
+from suite.trace_format import Kind
 
 
 def test_a_call_over_a_range_is_charged_for_each_handle():
@@ -14,6 +15,45 @@ def test_a_call_over_a_range_is_charged_for_each_handle():
     ten_moved = before | {"cuMemUnmap": 1, "cuMemMap": 10, "cuMemSetAccess": 1}
     found = driver_work.per_step(before, ten_moved, steps=2)
     assert found == {"driver_calls": 6, "modelled_driver_ms": 10 * (34 + 2 + 38) / 2 / 1e3, "waits": 0}
+
+
+def test_a_seed_always_gives_the_same_program():
+    assert programs.generate(3) == programs.generate(3) != programs.generate(4)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_a_generated_program_uses_only_live_blocks_and_fits_the_card(seed):
+    trace, live = programs.generate(seed), set()
+    events = list(trace_format.EVENT.iter_unpack(trace))
+    for kind, _, slot, size in events:
+        if kind == Kind.ALLOCATE:
+            assert size > 0
+            assert slot not in live
+            live.add(slot)
+        elif kind in (Kind.FREE, Kind.RECORD_STREAM):
+            assert slot in live
+            if kind == Kind.FREE:
+                live.remove(slot)
+    assert events[-1][0] == Kind.STEP
+    peak, at_end = trace_format.live_bytes(trace)
+    assert 0 < at_end < peak < 64 << 30
+    empties = any(kind == Kind.EMPTY_CACHE for kind, *_ in events)
+    assert empties == ("empty_cache()" in programs.describe(seed))
+
+
+@pytest.mark.any_torch
+def test_both_allocators_hold_what_a_generated_program_needs(tmp_path):
+    seed = 3
+    options = ("--simulate", "--only", "generated", "--seed", seed, "--output", tmp_path)
+    output = harness.run([sys.executable, "-m", "suite", *options], simulate=False, timeout=900).stdout
+    assert programs.describe(seed) in output
+    assert (tmp_path / f"programs/{seed}.bin").read_bytes() == programs.generate(seed)
+    (found,) = json.loads((tmp_path / "figures.json").read_text())["generated"].values()
+    for row in (found["expandable"], found["lowtide"]):
+        assert found["live_at_end"] <= row["held"] < found["live_peak"] <= row["reserved_peak"]
+        # It empties the cache on every step, which must wait for the kernels that the player queued.
+        assert row["late_waits"] >= 1
+        assert row["late_modelled_driver_ms"] > 0
 
 
 @pytest.mark.any_torch
