@@ -6,7 +6,8 @@ import pytest
 
 import harness
 from lowtide._demo import chart, main, table, task
-from lowtide._demo.contenders import CONTENDERS, DEFAULT, EXPANDABLE, LOWTIDE
+from lowtide._demo.comparison import compare
+from lowtide._demo.contenders import CONTENDERS, DEFAULT, LOWTIDE
 from lowtide._demo.runs import Run, Sample
 from lowtide._demo.terminal import Progress, Terminal
 
@@ -33,8 +34,13 @@ def ordinary_terminal(monkeypatch):
     monkeypatch.delenv("NO_COLOR", raising=False)
 
 
-def run_of(contender, live, reserved):
-    return Run(contender, [Sample(size * GIB, reserved * GIB, 0.01, 2.5) for size in live])
+def run_of(contender, live, reserved, workload=task.TEXT):
+    return Run(contender, workload, [Sample(size * GIB, int(reserved * GIB), 0.01, 2.5) for size in live])
+
+
+def ratios_in(output, contender):
+    (row,) = re.findall(rf"^ {contender.title}  .*", output, re.M)
+    return [float(ratio) for ratio in re.findall(r"(\d+\.\d\d)x", row)]
 
 
 @pytest.mark.any_torch
@@ -48,13 +54,23 @@ def test_without_a_gpu_the_demo_compares_all_three_on_the_simulator():
     assert "meaningless" in output
     assert "Last loss" not in output
     assert "\x1b" not in output
-    ratios = {}
-    for contender in CONTENDERS:
-        assert f"{contender.title}: 30/30" in output
-        ratios[contender] = float(re.search(rf"^{contender.title} .* (\d+\.\d{{3}}) ", output, re.M)[1])
-    assert 1 <= ratios[LOWTIDE] <= 1.05
-    assert ratios[DEFAULT] > 1.3
-    assert ratios[DEFAULT] > ratios[EXPANDABLE]
+    assert all(f"{contender.title}: 90/90" in output for contender in CONTENDERS)
+    columns = zip(task.WORKLOADS, *(ratios_in(output, contender) for contender in CONTENDERS), strict=True)
+    for workload, default, expandable, ours in columns:
+        assert 1 <= ours < default
+        assert 1 <= expandable < default
+        assert re.search(rf"^- {workload.title}: .*Lowtide holds", output, re.M)
+    assert "held by the list `embeddings`" in output
+
+
+@pytest.mark.any_torch
+def test_a_workload_that_runs_out_of_memory_does_not_stop_the_next():
+    command = [sys.executable, "-m", "lowtide._demo.training", DEFAULT.name, "2", "1"]
+    # Only the first workload's model is too large.
+    result = harness.run(command, env={"LOWTIDE_SIM_MIB": "700"})
+    assert "out of memory" in result.stderr
+    counts = [result.stdout.count(f'"{workload.name}"') for workload in task.WORKLOADS]
+    assert counts == [0, 2, 2]
 
 
 def fake_torch(folder, source):
@@ -87,7 +103,7 @@ def test_contenders_that_fail_are_reported_with_their_errors(tmp_path):
     result = fake_torch(tmp_path, CPU_TORCH.replace("None", "'13.0'"))
     assert result.returncode == 1
     assert "ImportError" in result.stdout
-    assert result.stdout.count("did not finish") == len(CONTENDERS)
+    assert result.stdout.count("did not finish") == len(CONTENDERS) * len(task.WORKLOADS)
     assert "Peak" not in result.stdout
 
 
@@ -106,18 +122,53 @@ def test_the_batch_shrinks_to_fit_a_small_card():
 @pytest.mark.parametrize("steps", [1, 7, 1000])
 def test_table_and_chart_fit_the_width(width, steps):
     terminal = Terminal(Screen(), width)
-    runs = [run_of(contender, [1] * steps, 12) for contender in CONTENDERS]
-    lines = table.render(terminal, runs, simulated=False) + chart.render(terminal, runs)
+    runs = [run_of(each, [1] * steps, 12, workload) for each in CONTENDERS for workload in task.WORKLOADS]
+    lines = table.render(terminal, compare(runs), simulated=False) + chart.render(terminal, compare(runs))
     assert max(map(len, lines)) <= width
-    assert sum("12.000" in line for line in lines) == len(runs)
+    assert "".join(lines).count("12.00x") == len(runs)
+
+
+def test_workloads_stand_side_by_side_and_a_failed_run_keeps_its_place():
+    runs = [
+        run_of(each, [1], reserved, workload)
+        for each in CONTENDERS
+        for reserved, workload in enumerate(task.WORKLOADS, 2)
+    ]
+    runs[1].failure = "its process failed"
+    terminal = Terminal(Screen(), 79)
+    shown = "\n".join(table.render(terminal, compare(runs), simulated=True))
+    assert ratios_in(shown, LOWTIDE) == [2, 3, 4]
+    assert re.search(rf"{DEFAULT.title} .* 2.00x +failed .* 4.00x", shown)
+    captions = [line for line in chart.render(terminal, compare(runs)) if line.startswith(task.TEXT.title)]
+    assert [re.findall(r": (\S+)", line) for line in captions[:2]] == [
+        ["2.00", "failed", "4.00"],
+        ["2.00", "3.00", "4.00"],
+    ]
+
+
+@pytest.mark.parametrize(
+    ("reserved", "verdict"),
+    [
+        ((20, 10, 8), "Text: Lowtide holds 20.0% less than expandable segments."),
+        ((20, 10, 10.1), "Text: a near tie. Lowtide holds 1.0% more than expandable segments."),
+        ((20, 10, 10), "Text: a near tie. Lowtide holds the same as expandable segments."),
+        ((10, 20, 15), "Text: Lowtide holds 50.0% more than PyTorch's default."),
+        ((20, 10, None), None),
+        ((None, None, 10), None),
+    ],
+)
+def test_the_verdict_follows_the_figures(reserved, verdict):
+    runs = [run_of(each, [1], size) for each, size in zip(CONTENDERS, reserved, strict=True) if size]
+    assert [comparison.verdict() for comparison in compare(runs)] == [verdict]
 
 
 def test_panels_share_a_scale_and_keep_a_one_step_peak():
     live = [1] * 500 + [4] + [1] * 500
-    lines = chart.render(Terminal(Screen(), 40), [run_of(DEFAULT, live, 12), run_of(LOWTIDE, live, 4)])
+    runs = [run_of(DEFAULT, live, 12), run_of(LOWTIDE, live, 4)]
+    _legend, *lines = chart.render(Terminal(Screen(), 40), compare(runs))
     split = lines.index(LOWTIDE.title)
     first, second = (
-        [line.split("|")[1] for line in part if "|" in line] for part in (lines[:split], lines[split:])
+        [line for line in part if re.fullmatch("[#.]+", line)] for part in (lines[:split], lines[split:])
     )
     assert (len(first), len(second)) == (12, 4)
     assert first[-4:] == second
@@ -139,7 +190,7 @@ def test_the_chart_suits_the_terminal(screen, variables, coloured, plain_ascii, 
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
     terminal = Terminal.of(Screen(**screen))
-    terminal.lines(chart.render(terminal, [run_of(DEFAULT, [1, 2], 3)]))
+    terminal.lines(chart.render(terminal, compare([run_of(DEFAULT, [1, 2], 3)])))
     shown = terminal.stream.shown()
     assert ("\x1b" in shown, shown.isascii()) == (coloured, plain_ascii)
     assert "?" not in shown

@@ -1,4 +1,4 @@
-"""Train a small model under PyTorch's allocators and Lowtide, and compare their memory."""
+"""Train three small models under PyTorch's allocators and Lowtide, and compare their memory."""
 
 import argparse
 

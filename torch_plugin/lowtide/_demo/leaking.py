@@ -1,4 +1,4 @@
-"""Child process: the demo's model again, with a leak planted in its loop."""
+"""Child process: the demo's language model again, with a leak planted in its loop."""
 
 import itertools
 import sys

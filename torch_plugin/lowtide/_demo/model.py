@@ -1,4 +1,6 @@
-"""The demo's language model and its made-up text."""
+"""The demo's models and its made-up text."""
+
+import itertools
 
 import torch
 from torch import Tensor, nn
@@ -7,6 +9,7 @@ from torch.nn import functional
 from lowtide._demo.task import VOCABULARY
 
 _HEAD_WIDTH = 64
+_CHANNELS = (3, 128, 256, 512)
 
 
 class _Block(nn.Module):
@@ -45,3 +48,15 @@ def text(batch: int, length: int) -> Tensor:
 
 def next_word_loss(logits: Tensor, ids: Tensor) -> Tensor:
     return functional.cross_entropy(logits.flatten(0, 1), (ids.flatten() + 1) % VOCABULARY)
+
+
+def image_classifier(classes: int) -> nn.Sequential:
+    """A convolutional network on the GPU, for images of any size."""
+    with torch.device("cuda"):
+        stages = [
+            nn.Sequential(nn.Conv2d(inputs, outputs, 3, 2, 1), nn.BatchNorm2d(outputs), nn.ReLU())
+            for inputs, outputs in itertools.pairwise(_CHANNELS)
+        ]
+        return nn.Sequential(
+            *stages, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(_CHANNELS[-1], classes)
+        )

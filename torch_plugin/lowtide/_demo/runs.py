@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from lowtide._demo.contenders import LOWTIDE, Contender
 from lowtide._demo.machine import Machine
+from lowtide._demo.task import WORKLOADS, Workload
 from lowtide._demo.terminal import Progress, Terminal
 from lowtide._text import printable
 
@@ -24,13 +25,14 @@ class Sample(NamedTuple):
     seconds: float
     loss: float
 
-    def to_line(self) -> str:
-        return _SAMPLE_PREFIX + json.dumps(self)
+    def to_line(self, workload: Workload) -> str:
+        return _SAMPLE_PREFIX + json.dumps([workload.name, *self])
 
 
 @dataclass
 class Run:
     contender: Contender
+    workload: Workload
     samples: list[Sample] = field(default_factory=list)
     failure: str | None = None
 
@@ -57,9 +59,9 @@ def leak_in_child(terminal: Terminal, machine: Machine) -> bool:
     return child.returncode == 0
 
 
-def train_in_child(terminal: Terminal, machine: Machine, contender: Contender, steps: int) -> Run:
-    run = Run(contender)
-    progress = Progress(terminal, contender.title, steps)
+def train_in_child(terminal: Terminal, machine: Machine, contender: Contender, steps: int) -> list[Run]:
+    runs = {workload.name: Run(contender, workload) for workload in WORKLOADS}
+    progress = Progress(terminal, contender.title, steps * len(runs))
     with subprocess.Popen(
         [
             sys.executable,
@@ -78,12 +80,14 @@ def train_in_child(terminal: Terminal, machine: Machine, contender: Contender, s
     ) as child:
         for line in child.stdout or ():
             if line.startswith(_SAMPLE_PREFIX):
-                run.samples.append(Sample(*json.loads(line.removeprefix(_SAMPLE_PREFIX))))
+                name, *figures = json.loads(line.removeprefix(_SAMPLE_PREFIX))
+                runs[name].samples.append(Sample(*figures))
                 progress.advance()
             else:
                 progress.note(printable(line.rstrip()))
     progress.close()
-    if child.returncode != 0:
-        ending = f"was killed by signal {-child.returncode}" if child.returncode < 0 else "failed (see above)"
-        run.failure = f"its process {ending} after {len(run.samples)} of {steps} steps."
-    return run
+    ending = f"was killed by signal {-child.returncode}" if child.returncode < 0 else "failed (see above)"
+    for run in runs.values():
+        if len(run.samples) < steps:
+            run.failure = f"its process {ending} after {len(run.samples)} of {steps} steps."
+    return list(runs.values())

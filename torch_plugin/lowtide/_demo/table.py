@@ -1,49 +1,58 @@
-"""The demo's table of peaks."""
+"""The demo's table: a row for each allocator, and a column for each workload."""
 
 import statistics
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
 
+from lowtide._demo.comparison import Comparison
+from lowtide._demo.contenders import CONTENDERS
 from lowtide._demo.runs import Run
 from lowtide._demo.terminal import Style, Terminal
 from lowtide._text import format_bytes
 
-_GAP = "  "
+_GAP = "   "
+
+_Sections = dict[str, Callable[[Run, int], str]]  # a cell, from a run and its workload's live peak
+_MEMORY: _Sections = {
+    "Peak reserved": lambda run, live: f"{format_bytes(run.peak_reserved)} {run.peak_reserved / live:5.2f}x"
+}
+_REAL_KERNELS_ONLY: _Sections = {
+    "Median step": lambda run, _: f"{1e3 * statistics.median(s.seconds for s in run.samples):.1f} ms",
+    "Last loss": lambda run, _: f"{run.samples[-1].loss:.3f}",
+}
 
 
-class _Column(NamedTuple):
-    heading: str
-    cell: Callable[[Run], str]
-
-
-_MEMORY = (
-    _Column("Peak live", lambda run: format_bytes(run.peak_live)),
-    _Column("Peak reserved", lambda run: format_bytes(run.peak_reserved)),
-    _Column("Ratio", lambda run: f"{run.peak_reserved / run.peak_live:.3f}"),
-    _Column("Excess", lambda run: format_bytes(run.peak_reserved - run.peak_live)),
-)
-_REAL_KERNELS_ONLY = (
-    _Column("Median step", lambda run: f"{1e3 * statistics.median(s.seconds for s in run.samples):.1f} ms"),
-    _Column("Last loss", lambda run: f"{run.samples[-1].loss:.3f}"),
-)
-
-
-def render(terminal: Terminal, runs: Sequence[Run], *, simulated: bool) -> list[str]:
-    columns = _MEMORY if simulated else _MEMORY + _REAL_KERNELS_ONLY
-    rows = [["Allocator", *(column.heading for column in columns)]]
-    rows += [[run.contender.title, *(column.cell(run) for column in columns)] for run in runs]
-    widths = [max(map(len, cells)) for cells in zip(*rows, strict=True)]
-    heading, *body = (
-        _GAP.join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows
+def render(terminal: Terminal, comparisons: Sequence[Comparison], *, simulated: bool) -> list[str]:
+    sections = _MEMORY if simulated else _MEMORY | _REAL_KERNELS_ONLY
+    labels = ["", "Peak live"]
+    for heading in sections:
+        labels += [heading, *(f" {contender.title}" for contender in CONTENDERS)]
+    columns = [_column(comparison, sections) for comparison in comparisons]
+    label_width = max(map(len, labels))
+    widths = [max(map(len, column)) for column in columns]
+    if label_width + sum(len(_GAP) + width for width in widths) > terminal.width:
+        return [line for column in columns for line in _stacked(terminal, labels, column)]
+    titles, *body = (
+        _GAP.join([label.ljust(label_width), *map(str.rjust, cells, widths)]).rstrip()
+        for label, *cells in zip(labels, *columns, strict=True)
     )
-    if len(heading) > terminal.width:
-        return _stacked(terminal, runs, columns)
-    return [terminal.paint(heading, Style.BOLD), *body]
+    return [terminal.paint(titles, Style.BOLD), *body]
 
 
-def _stacked(terminal: Terminal, runs: Sequence[Run], columns: Sequence[_Column]) -> list[str]:
-    lines = []
-    for run in runs:
-        lines.append(terminal.paint(run.contender.title, Style.BOLD))
-        lines += [f" {column.heading:13}{column.cell(run):>10}" for column in columns]
+def _column(comparison: Comparison, sections: _Sections) -> list[str]:
+    runs, live = comparison.runs, comparison.peak_live
+    cells = [comparison.workload.title, f"{format_bytes(live)} {1:5.2f}x"]
+    for cell in sections.values():
+        cells += ["", *(cell(runs[each], live) if each in runs else "failed" for each in CONTENDERS)]
+    return cells
+
+
+def _stacked(terminal: Terminal, labels: Sequence[str], column: Sequence[str]) -> list[str]:
+    """One workload by itself. A figure that does not fit beside its label goes under it."""
+    width = min(terminal.width, max(map(len, labels)) + 1 + max(map(len, column)))
+    lines = [terminal.paint(column[0], Style.BOLD)]
+    for label, cell in zip(labels[1:], column[1:], strict=True):
+        if len(label) + len(cell) < width:
+            lines.append((label + cell.rjust(width - len(label))).rstrip())
+        else:
+            lines += [label, cell.rjust(width)]
     return lines

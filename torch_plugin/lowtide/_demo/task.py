@@ -1,18 +1,37 @@
-"""The sizes of the demo's training task. They need no PyTorch, so the parent process can quote them."""
+"""The demo's workloads and their sizes. They need no PyTorch, so the parent process can quote them."""
 
 import random
 from collections.abc import Iterator
+from typing import NamedTuple
 
 VOCABULARY = 17_794
+EVALUATION_PERIOD = 10
 _LONGEST = 400
 _MEDIAN_LENGTH = 60
+_IMAGE_SIDES = (192, 512)
 _FULL_BATCH = 32
-# PyTorch's default allocator is the hungriest contender; this much for each sequence leaves it room.
-_BYTES_PER_SEQUENCE = 400 << 20
+# PyTorch's default allocator is the hungriest contender; this much for each example leaves it room.
+_BYTES_PER_EXAMPLE = 640 << 20
+
+
+class Workload(NamedTuple):
+    name: str
+    title: str
+    description: str
+
+
+TEXT = Workload("text", "Text", "a language model with large logits, and a new length at every step")
+EVALUATED = Workload(
+    "evaluated",
+    "Two streams",
+    f"a smaller one, evaluated on a second stream every {EVALUATION_PERIOD} steps",
+)
+IMAGES = Workload("images", "Images", "a convolutional network, and a new image size at every step")
+WORKLOADS = (TEXT, EVALUATED, IMAGES)
 
 
 def batch_for(free_bytes: int) -> int:
-    return max(1, min(_FULL_BATCH, free_bytes // _BYTES_PER_SEQUENCE))
+    return max(1, min(_FULL_BATCH, free_bytes // _BYTES_PER_EXAMPLE))
 
 
 def lengths(seed: int = 0) -> Iterator[int]:
@@ -20,3 +39,10 @@ def lengths(seed: int = 0) -> Iterator[int]:
     rng = random.Random(seed)
     while True:
         yield max(4, min(_LONGEST, int(_MEDIAN_LENGTH * rng.lognormvariate(0, 0.5))))
+
+
+def image_sides(seed: int = 0) -> Iterator[int]:
+    """Multiples of 32, as in the multi-scale training of detectors."""
+    rng = random.Random(seed)
+    while True:
+        yield rng.randrange(_IMAGE_SIDES[0], _IMAGE_SIDES[1] + 1, 32)

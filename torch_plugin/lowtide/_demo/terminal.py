@@ -59,6 +59,10 @@ class Terminal:
     def paragraph(self, text: str) -> None:
         self.lines([*textwrap.wrap(text, self.width), ""])
 
+    def items(self, texts: Iterable[str]) -> None:
+        wrapper = textwrap.TextWrapper(self.width, initial_indent="- ", subsequent_indent="  ")
+        self.lines([*map(wrapper.fill, texts), ""])
+
 
 class Progress:
     """A bar redrawn in place on a terminal; in a pipe or a log, a line at the start and at each half."""

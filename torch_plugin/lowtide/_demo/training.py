@@ -1,6 +1,8 @@
-"""Child process: trains under one allocator and prints a sample after each step."""
+"""Child process: trains each workload under one allocator and prints a sample after each step."""
 
+import importlib
 import itertools
+import multiprocessing
 import sys
 import time
 from collections.abc import Iterator
@@ -8,40 +10,51 @@ from collections.abc import Iterator
 import torch
 
 import lowtide
-from lowtide._demo import model, task
+from lowtide import _simulator
 from lowtide._demo.contenders import LOWTIDE
+from lowtide._demo.loops import LOOPS
 from lowtide._demo.runs import Sample
-from lowtide._install import clean_exit
+from lowtide._demo.task import WORKLOADS, Workload
 
 
-def _train(batch: int) -> Iterator[Sample]:
+def _samples(workload: Workload, batch: int) -> Iterator[Sample]:
+    torch.backends.cudnn.enabled = not _simulator.active()
+    # cuDNN's attention builds a plan for each new length, which would drown the rest of a step.
+    torch.backends.cuda.enable_cudnn_sdp(False)
     torch.manual_seed(0)
-    network = model.language_model()
-    optimizer = torch.optim.AdamW(network.parameters())
-    for length in task.lengths():
-        torch.cuda.reset_peak_memory_stats()
+    losses = LOOPS[workload](batch)
+    while True:
         start = time.perf_counter()
-        optimizer.zero_grad()
-        ids = model.text(batch, length)
-        loss = model.next_word_loss(network(ids), ids)
-        torch.autograd.backward(loss)
-        optimizer.step()
-        value = loss.item()  # waits for the card, so the time covers the whole step
+        loss = next(losses).item()  # waits for the card, so the time covers the whole step
         seconds = time.perf_counter() - start
         stats = torch.cuda.memory_stats()
-        yield Sample(stats["requested_bytes.all.peak"], stats["reserved_bytes.all.peak"], seconds, value)
+        yield Sample(stats["requested_bytes.all.peak"], stats["reserved_bytes.all.peak"], seconds, loss)
+        torch.cuda.reset_peak_memory_stats()
+
+
+def _train(contender: str, workload: Workload, steps: int, batch: int) -> None:
+    try:
+        if contender == LOWTIDE.name:
+            lowtide.install()
+        for sample in itertools.islice(_samples(workload, batch), steps):
+            print(sample.to_line(workload), flush=True)
+    except RuntimeError as error:  # out of memory, or Lowtide cannot be installed: the message says it all
+        sys.exit(str(error))
 
 
 def _main(contender: str, steps: str, batch: str) -> None:
-    clean_exit.start()  # PyTorch's own allocators need it too.
-    if contender == LOWTIDE.name:
-        lowtide.install()
-    for sample in itertools.islice(_train(int(batch)), int(steps)):
-        print(sample.to_line(), flush=True)
+    """Each workload starts with a fresh allocator, in a fork, since importing takes longer than training."""
+    if _simulator.active():
+        # Optimizers import it. Only `import torch` promises not to start a real driver, which a fork breaks.
+        importlib.import_module("torch._dynamo")
+    for workload in WORKLOADS:
+        arguments = (contender, workload, int(steps), int(batch))
+        fork = multiprocessing.get_context("fork").Process(target=_train, args=arguments)
+        fork.start()
+        fork.join()
+        if fork.exitcode and fork.exitcode < 0:
+            print(f"{workload.title} was killed by signal {-fork.exitcode}.", flush=True)
 
 
 if __name__ == "__main__":
-    try:
-        _main(*sys.argv[1:])
-    except RuntimeError as error:  # out of memory, or Lowtide cannot be installed: the message says it all
-        sys.exit(str(error))
+    _main(*sys.argv[1:])
