@@ -37,6 +37,7 @@ add_library(lowtide SHARED
   bridge/public_api.cpp
   bridge/python_api.cpp
   bridge/python_books.cpp
+  bridge/python_prices.cpp
   bridge/python_replay.cpp
 )
 add_subdirectory(sharing)
