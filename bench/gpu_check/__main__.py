@@ -8,13 +8,15 @@ import time
 from pathlib import Path
 
 from gpu_check.framework import Check, all_checks
-from gpu_check.isolation import Child
+from gpu_check.isolation import REAP_SECONDS, Child
 from gpu_check.report import Report
 from lowtide import _simulator
 from lowtide._demo.contenders import DEFAULT
 from lowtide._errors import LowtideError
 
-_CARD_BUDGET_SECONDS = 450  # under eight minutes, even if every check hangs
+_BUDGET_SECONDS = 450  # under eight minutes, even if every check hangs
+_CLOSING_SECONDS = REAP_SECONDS + 2  # to kill the last check and to write the results
+_SIMULATOR_SLOWNESS = 4  # The checks' timeouts are for a card's host, which has more cores than CI's.
 _HARDWARE_TIMEOUT_SECONDS = 60
 
 
@@ -26,6 +28,11 @@ def _parse(known: dict[str, Check]) -> argparse.Namespace:
                 f"no check named {min(unknown)!r}; choose from {', '.join(known)}"
             )
         return [check for check in known.values() if check.name in names]
+
+    def budget(text: str) -> int:
+        if not text.isdecimal() or int(text) <= _CLOSING_SECONDS:
+            raise argparse.ArgumentTypeError(f"give a whole number above {_CLOSING_SECONDS}")
+        return int(text)
 
     parser = argparse.ArgumentParser(prog="python -m gpu_check", description=__doc__)
     parser.add_argument(
@@ -41,14 +48,18 @@ def _parse(known: dict[str, Check]) -> argparse.Namespace:
         metavar="NAMES",
         help=f"separated by commas, from: {', '.join(known)}",
     )
+    parser.add_argument(
+        "--seconds", type=budget, default=_BUDGET_SECONDS, help="end within this time; default: %(default)s"
+    )
     return parser.parse_args()
 
 
-def _identify(report: Report, *, simulated: bool) -> None:
+def _identify(report: Report, timeout: float, *, simulated: bool) -> int:
+    """Returns the number of cards."""
     if _simulator.active() and not simulated:
         raise LowtideError("this process is on the simulated GPU. Pass --simulate, or start it outside")
     child = Child("gpu_check.probes.hardware:describe", [], DEFAULT.environment(simulated=simulated))
-    outcome = child.finish(_HARDWARE_TIMEOUT_SECONDS)
+    outcome = child.finish(timeout)
     if outcome.error and simulated:
         raise LowtideError(f"the simulated GPU does not start ({outcome.error}). Rebuild it with make")
     if outcome.error:
@@ -58,18 +69,23 @@ def _identify(report: Report, *, simulated: bool) -> None:
     hardware = dict(outcome.items)
     report.describe_machine(hardware)
     print(f"Checking on {'the simulator' if simulated else 'a real card'}: {hardware['name']}", flush=True)
+    return int(hardware["devices"])
 
 
-def _run(checks: list[Check], report: Report, *, simulated: bool) -> None:
-    deadline = time.monotonic() + _CARD_BUDGET_SECONDS
-    _identify(report, simulated=simulated)
-    for check in checks:
+def _run(checks: list[Check], report: Report, seconds: float, *, simulated: bool) -> None:
+    usable = seconds - _CLOSING_SECONDS
+    deadline = time.monotonic() + usable
+    if simulated:
+        os.environ.setdefault("LOWTIDE_SIM_DEVICES", "2")  # so that the checks for two cards are rehearsed
+    cards = _identify(report, min(_HARDWARE_TIMEOUT_SECONDS, usable), simulated=simulated)
+    for index, check in enumerate(checks):
         start = time.monotonic()
-        timeout = check.timeout if simulated else min(check.timeout, deadline - start)
+        timeout = min(check.timeout * (_SIMULATOR_SLOWNESS if simulated else 1), deadline - start)
         if timeout <= 0:
-            raise LowtideError(f"time ran out before {check.name}. Run the rest with --only")
+            rest = ",".join(later.name for later in checks[index:])
+            raise LowtideError(f"time ran out. Run the rest with --only {rest}")
         child = Child(
-            "gpu_check.framework:findings_of", [check.name, simulated], os.environ, leads_group=True
+            "gpu_check.framework:findings_of", [check.name, simulated, cards], os.environ, leads_group=True
         )
         report.add(check.name, child.finish(timeout), time.monotonic() - start)
 
@@ -87,7 +103,7 @@ def main() -> int:
         signal.signal(number, signal.default_int_handler)
     error = None
     try:
-        _run(options.only, report, simulated=options.simulate)
+        _run(options.only, report, options.seconds, simulated=options.simulate)
     except (LowtideError, KeyboardInterrupt) as cause:
         error = str(cause) or "interrupted"
         print(f"gpu-check: {error}", file=sys.stderr)

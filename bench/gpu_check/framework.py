@@ -3,12 +3,12 @@
 import importlib
 import pkgutil
 import sys
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from gpu_check import checks
-from gpu_check.isolation import Child
+from gpu_check.isolation import Child, Outcome
 from lowtide._demo.contenders import DEFAULT, Contender
 
 Finding = dict[str, Any]
@@ -17,6 +17,11 @@ PASSED, FAILED, SKIPPED = "passed", "failed", "skipped"
 
 def figure(name: str, value: object) -> Finding:
     return {"figure": name, "value": value}
+
+
+def table(title: str, rows: Sequence[Sequence[object]]) -> Finding:
+    """Printed at the end of the run. The first row is the heading."""
+    return {"table": title, "rows": rows}
 
 
 def expect(claim: str, holds: bool, otherwise: str) -> Finding:
@@ -36,21 +41,49 @@ class Gpu:
     """The device under test."""
 
     simulated: bool
+    cards: int = 1
 
     def expect_on_card(self, claim: str, holds: bool, otherwise: str) -> Finding:
-        """For a claim that only real kernels can settle. The simulator still computes its condition."""
-        return skip(claim, "needs real kernels") if self.simulated else expect(claim, holds, otherwise)
+        """For a claim about computed values or times. The simulator still evaluates its condition."""
+        return skip(claim, "needs a card") if self.simulated else expect(claim, holds, otherwise)
+
+    def expect_of_driver(self, claim: str, holds: bool, otherwise: str) -> Finding:
+        """For behaviour that the simulator assumes. It can show a broken probe, but settles nothing."""
+        if self.simulated and holds:
+            return skip(claim, "needs a card; the simulator assumes it")
+        return expect(claim, holds, otherwise)
 
     def probe(
-        self, target: str, *arguments: object, under: Contender = DEFAULT
+        self,
+        target: str,
+        *arguments: object,
+        under: Contender = DEFAULT,
+        variables: Mapping[str, str] | None = None,
     ) -> Generator[Finding, None, dict[str, Any]]:
         """Runs "module:function" of gpu_check.probes in a new process.
 
         `yield from` gives the probe's (name, value) pairs as a dict: those so far if it died, which fails the
         check.
         """
-        environment = under.environment(simulated=self.simulated)
+        environment = {**under.environment(simulated=self.simulated), **(variables or {})}
         outcome = Child(f"gpu_check.probes.{target}", arguments, environment).finish()
+        return (yield from self._results(target, arguments, outcome))
+
+    def probe_ranks(
+        self, target: str, ranks: int, *arguments: object, under: Contender = DEFAULT
+    ) -> Generator[Finding, None, list[dict[str, Any]]]:
+        """Runs a probe in several processes at once. Its first arguments are its rank and their number."""
+        environment = under.environment(simulated=self.simulated)
+        calls = [(rank, ranks, *arguments) for rank in range(ranks)]
+        children = [Child(f"gpu_check.probes.{target}", call, environment) for call in calls]
+        results = []
+        for call, child in zip(calls, children, strict=True):
+            results.append((yield from self._results(target, call, child.finish())))
+        return results
+
+    def _results(
+        self, target: str, arguments: Sequence[object], outcome: Outcome
+    ) -> Generator[Finding, None, dict[str, Any]]:
         if outcome.error:
             print(outcome.output, file=sys.stderr)
             where = "the simulator" if self.simulated else "the card"
@@ -88,6 +121,6 @@ def all_checks() -> dict[str, Check]:
     return {found.name: found for found in sorted(_REGISTERED, key=lambda found: (found.order, found.name))}
 
 
-def findings_of(name: str, simulated: bool) -> Iterator[Finding]:
+def findings_of(name: str, simulated: bool, cards: int) -> Iterator[Finding]:
     """The entry point of a check's own process."""
-    return all_checks()[name].function(Gpu(simulated))
+    return all_checks()[name].function(Gpu(simulated, cards))

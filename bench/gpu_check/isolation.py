@@ -16,7 +16,7 @@ from typing import Any
 from lowtide._install import clean_exit
 
 _OUTPUT_TAIL = 4000
-_REAP_SECONDS = 5  # a process stuck inside the driver may outlive SIGKILL
+REAP_SECONDS = 5  # a process stuck inside the driver may outlive SIGKILL
 
 
 @dataclass(frozen=True)
@@ -84,7 +84,7 @@ class Child:
                 os.killpg(self._process.pid, signal.SIGKILL)
         self._process.kill()
         with contextlib.suppress(subprocess.TimeoutExpired):
-            self._process.wait(_REAP_SECONDS)
+            self._process.wait(REAP_SECONDS)
 
 
 def _describe_exit(status: int, output: str) -> str | None:
