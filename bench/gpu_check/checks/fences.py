@@ -1,0 +1,58 @@
+"""A fence must cover all earlier work, or a move corrupts values, and block no later work, or a job hangs."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from gpu_check.framework import Finding, Gpu, check, expect, figure, skip
+
+_NO_FENCE = "this driver has no cuCtxRecordEvent"
+# How many hardware queues the streams share: CUDA's default, and what Megatron asks for.
+_CONNECTIONS = {"8 connections": "8", "1 connection": "1"}
+
+
+@check(timeout=30, order=2)
+def work_after_fence(gpu: Gpu) -> Iterator[Finding]:
+    for name, connections in _CONNECTIONS.items():
+        variables = {"CUDA_DEVICE_MAX_CONNECTIONS": connections}
+        found = yield from gpu.probe("fences:behind_a_receive", variables=variables)
+        yield figure(name, found)
+        if found.get("has_fence") is False:
+            yield skip(f"{name}: work runs while an earlier fence is pending", _NO_FENCE)
+        if "passes_afterwards" not in found:
+            continue
+        for stream, result in found["later_work"].items():
+            claim = f"{name}: work on {stream} runs while an earlier fence is pending"
+            if result["runs_without_fence"]:
+                yield gpu.expect_of_driver(claim, result["runs_after_fence"], "the fence blocks it")
+            else:
+                yield skip(claim, "it is blocked even with no fence")
+        yield from _covers(gpu, found, f"{name}: ", "a kernel on another stream")
+
+
+@check(timeout=30, order=4)
+def fence_across_cards(gpu: Gpu) -> Iterator[Finding]:
+    work = "a stream whose last entry waits for the other card"
+    if gpu.cards < 2:
+        yield skip(f"a fence covers {work}", "needs two cards")
+        return
+    found = yield from gpu.probe("fences:across_cards")
+    yield from (figure(name, value) for name, value in found.items())
+    if found.get("has_fence") is False:
+        yield skip(f"a fence covers {work}", _NO_FENCE)
+    if "passes_afterwards" not in found:
+        return
+    yield expect(
+        "with no such wait, a fence ignores the other card",
+        found["passes_with_no_wait"],
+        "it stays pending, so nothing is proved",
+    )
+    yield from _covers(gpu, found, "", work)
+
+
+def _covers(gpu: Gpu, found: dict[str, Any], prefix: str, work: str) -> Iterator[Finding]:
+    for claim, holds, otherwise in (
+        ("taking a fence does not block the host", found["returns_at_once"], "it outlasted the kernel"),
+        (f"a fence covers {work}", not found["passes_early"], "it passed while the kernel ran"),
+        ("the fence passes once the kernel has ended", found["passes_afterwards"], "it stays pending"),
+    ):
+        yield gpu.expect_of_driver(prefix + claim, holds, otherwise)
