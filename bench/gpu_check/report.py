@@ -3,13 +3,14 @@
 import json
 import platform
 import textwrap
+from collections import Counter
 from datetime import datetime, timezone
 from importlib import metadata
 from pathlib import Path
 from typing import Any
 
 import lowtide
-from gpu_check.framework import FAILED, PASSED, SKIPPED
+from gpu_check.framework import FAILED, PASSED, SKIPPED, Finding
 from gpu_check.isolation import Outcome
 
 _FORMAT = 1
@@ -23,6 +24,7 @@ class Report:
         self._checks: dict[str, dict[str, Any]] = {
             name: {"status": SKIPPED, "reason": "not reached"} for name in names
         }
+        self._tables: list[Finding] = []
         self._document: dict[str, Any] = {
             "format": _FORMAT,
             "source": "simulator" if simulated else "card",
@@ -48,12 +50,15 @@ class Report:
     def add(self, name: str, outcome: Outcome, seconds: float) -> None:
         claims = [item for item in outcome.items if "claim" in item]
         failures = [f"{claim['claim']}: {claim['reason']}" for claim in claims if claim["status"] == FAILED]
-        failures += [outcome.error] if outcome.error else []
+        error = outcome.error or (None if claims else "the check claims nothing")
+        failures += [error] if error else []
+        skipped = dict.fromkeys(claim["reason"] for claim in claims if claim["status"] == SKIPPED)
         entry: dict[str, Any] = {"status": PASSED}
         if failures:
             entry = {"status": FAILED, "reason": "; ".join(failures), "output": outcome.output}
-        elif claims and all(claim["status"] == SKIPPED for claim in claims):
-            entry = {"status": SKIPPED, "reason": claims[0]["reason"]}
+        elif skipped:  # Passing the claims that only prepare a question does not answer it.
+            entry = {"status": SKIPPED, "reason": ", ".join(skipped)}
+        self._tables += [item for item in outcome.items if "table" in item]
         figures = {item["figure"]: item["value"] for item in outcome.items if "figure" in item}
         self._checks[name] = entry | {"seconds": round(seconds, 1), "claims": claims, "figures": figures}
         self._save()
@@ -64,7 +69,7 @@ class Report:
                 f"  {claim['status']:8}{claim['claim']}"
                 + (f" ({claim['reason']})" if "reason" in claim else "")
             )
-        print(f"  {FAILED:8}{outcome.error}\n" if outcome.error else "", end="")
+        print(f"  {FAILED:8}{error}\n" if error else "", end="")
         print(textwrap.indent(entry.get("output", ""), "  | "), end="", flush=True)
 
     def close(self, error: str | None) -> bool:
@@ -72,10 +77,23 @@ class Report:
         passed = error is None and all(entry["status"] != FAILED for entry in self._checks.values())
         self._document |= {"status": PASSED if passed else FAILED, "error": error}
         self._save()
+        for found in self._tables:
+            print(f"\n{found['table']}\n{_aligned(found['rows'])}")
+        counts = Counter(entry["status"] for entry in self._checks.values())
+        print("\nChecks: " + ", ".join(f"{counts[status]} {status}" for status in (PASSED, FAILED, SKIPPED)))
         return passed
 
     def _save(self) -> None:
         self._path.write_text(json.dumps(self._document, indent=1) + "\n")
+
+
+def _aligned(rows: list[list[object]]) -> str:
+    widths = [max(len(str(cell)) for cell in column) for column in zip(*rows, strict=True)]
+    return "\n".join(
+        f"  {row[0]!s:{widths[0]}}"
+        + "".join(f"  {cell!s:>{width}}" for cell, width in zip(row[1:], widths[1:], strict=True))
+        for row in rows
+    )
 
 
 def _version(package: str) -> str | None:

@@ -1,52 +1,138 @@
-"""What the driver's calls cost, and how that compares with the costs that Lowtide's design assumes."""
+"""What the driver's calls cost, against the prices by which the policy chooses between moving and growing."""
 
+import time
 from collections.abc import Iterator
+from typing import Any
 
-from gpu_check.framework import Finding, Gpu, check, figure
-from suite.driver_work import MICROSECONDS
+from gpu_check.framework import Finding, Gpu, check, expect, figure, skip, table
+from lowtide._demo.contenders import LOWTIDE
 
-_REPEATS = 15
-_REPEATS_DURING_KERNEL = 3
+# Published figures for one call differ by more than this, so a price that is within it is worth keeping.
+_PRICE_TOLERANCE = 3
+_RANGED_TOLERANCE = 1.25
+_HANDLES = 10_000
+_EXIT_SECONDS = 10
+_RECLAIMS = ("move", "recreate")
+_NO_FENCE = "this driver has no cuCtxRecordEvent"
+# A miss makes these under the device's lock, so one that waited would hang behind a posted receive.
+_MUST_NOT_WAIT = ("cuMemCreate", "cuMemMap", "cuMemSetAccess", "cuMemUnmap", "cuMemRelease", "cuMemGetInfo")
 
 
-def _unit(gpu: Gpu) -> Finding:
-    whose = "the simulator's own, which say nothing of a card" if gpu.simulated else "measured on the card"
-    return figure("unit", f"median microseconds, {whose}")
+def _unit(gpu: Gpu) -> str:
+    whose = "on the simulator, which says nothing of a card" if gpu.simulated else "on the card"
+    return f"median microseconds, measured {whose}"
 
 
-@check(timeout=60, order=20)
+def _chunk(costs: dict[str, Any]) -> str:
+    return f"{costs['chunk_bytes'] >> 20} MiB"
+
+
+@check(timeout=30, order=20)
 def idle_costs(gpu: Gpu) -> Iterator[Finding]:
-    repeats = 1 if gpu.simulated else _REPEATS
-    yield _unit(gpu)
-    by_size = yield from gpu.probe("costs:idle", repeats)
-    yield figure("by_size", by_size)
-    yield figure("modelled", MICROSECONDS)
-    yield figure("over_modelled", {size: _over_modelled(costs) for size, costs in by_size.items()})
-    yield figure("ranged", (yield from gpu.probe("costs:ranged", repeats)))
-    yield figure("fence", (yield from gpu.probe("costs:fence", repeats)))
-
-
-def _over_modelled(costs: dict[str, float]) -> dict[str, float]:
-    return {call: round(costs[call] / modelled, 2) for call, modelled in MICROSECONDS.items()}
-
-
-@check(timeout=90, order=40)
-def costs_during_kernel(gpu: Gpu) -> Iterator[Finding]:
-    found = yield from gpu.probe("busy:during_kernel", 1 if gpu.simulated else _REPEATS_DURING_KERNEL)
-    yield _unit(gpu)
+    found = yield from gpu.probe("costs:idle", under=LOWTIDE)
+    yield figure("unit", _unit(gpu))
     yield from (figure(name, value) for name, value in found.items())
-    if (late := found.get("calls_begun_after_the_kernel")) is not None:
+    if "fence" not in found:
+        return  # the probe's failure is already a finding
+    yield _price_list(gpu, found)
+    for name in _RECLAIMS:
+        cost, price = found["large"]["median"][name], found["policy"][name]
         yield gpu.expect_on_card(
-            "every call begins while the kernel runs", late == 0, f"{late} began after it"
+            f"a {name} costs its price, within a factor of {_PRICE_TOLERANCE}",
+            price / _PRICE_TOLERANCE <= cost <= price * _PRICE_TOLERANCE,
+            f"it costs {cost} us, and its price is {price}",
         )
-    if fence := found.get("fence"):
+    for call, at_once in found["ranged"]["at once"].items():
+        one_by_one = found["ranged"]["one by one"][call]
         yield gpu.expect_on_card(
-            "taking a fence does not block",
-            fence["returned_before_the_kernel_ended"],
-            "it outlasted the kernel",
+            f"{call} costs no more over a range than chunk by chunk",
+            at_once <= _RANGED_TOLERANCE * one_by_one,
+            f"{at_once} us against {one_by_one}",
         )
+    yield from _waiting(gpu, found)
+
+
+def _price_list(gpu: Gpu, found: dict[str, Any]) -> Finding:
+    measured = [
+        (f"{name} {_chunk(found[size])}", found["policy"][name], found[size]["median"][name])
+        for name in _RECLAIMS
+        for size in ("large", "small")
+    ]
+    if found["wait"] is not None:
+        measured.append(("wait", found["policy"]["wait"], found["wait"]))
+    rows = [(name, price, f"{cost:.0f}", f"{cost / price:.2f}") for name, price, cost in measured]
+    return table(f"The price list: {_unit(gpu)}", [("", "policy", "measured", "ratio"), *rows])
+
+
+def _waiting(gpu: Gpu, found: dict[str, Any]) -> Iterator[Finding]:
+    """Only a ceiling: what a wait costs beyond this depends on the program."""
+    wait_claim, fence_claim = (
+        "a wait costs at most its price",
+        "taking a fence costs less than a wait's price",
+    )
+    if found["fence"] is None:
+        yield from (skip(claim, _NO_FENCE) for claim in (wait_claim, fence_claim))
+        return
+    price = found["policy"]["wait"]
+    fence = max(costs["cuCtxRecordEvent"] for costs in found["fence"].values())
+    yield gpu.expect_on_card(wait_claim, found["wait"] <= price, f"{found['wait']} us against {price}")
+    yield gpu.expect_on_card(fence_claim, fence < price, f"{fence} us against {price}")
+
+
+@check(timeout=60, order=26)
+def full_card_costs(gpu: Gpu) -> Iterator[Finding]:
+    found = yield from gpu.probe("costs:full_card", _HANDLES, under=LOWTIDE)
+    ended, exit_began = time.monotonic(), found.pop("exit_began", None)
+    yield figure("unit", _unit(gpu))
+    yield from (figure(name, value) for name, value in found.items())
+    if exit_began is None:
+        return  # the probe's failure is already a finding
+    empty, full, handles = found["empty"]["median"], found["full"]["median"], found["handles"]
+    rows = [
+        (name, found["policy"].get(name, "-"), f"{empty[name]:.0f}", f"{full[name]:.0f}") for name in full
+    ]
+    yield table(
+        f"Chunks of {_chunk(found['full'])} as the card fills: {_unit(gpu)}",
+        [("", "policy", "empty", f"{handles:,} handles"), *rows],
+    )
+    for name in _RECLAIMS:
         yield gpu.expect_on_card(
-            "a fence covers a kernel on another stream",
-            fence["pending_during_the_kernel"],
-            "it passed too early",
+            f"on a full card a {name} costs at most {_PRICE_TOLERANCE} times as much",
+            full[name] <= _PRICE_TOLERANCE * empty[name],
+            f"{full[name]} us with {handles} handles, against {empty[name]}",
+        )
+    # The slow calls are the ones that matter here: every other thread's allocations stand behind each.
+    asking = max(found[state]["p90"]["cuMemGetInfo"] for state in ("empty", "full"))
+    yield gpu.expect_on_card(
+        "nine in ten calls of cuMemGetInfo cost less than a wait's price",
+        asking < found["policy"]["wait"],
+        f"{asking} us against {found['policy']['wait']}",
+    )
+    seconds = round(ended - exit_began, 2)
+    yield figure("exit_seconds", seconds)
+    yield gpu.expect_on_card(
+        f"a process that fills the card exits within {_EXIT_SECONDS} s",
+        seconds <= _EXIT_SECONDS,
+        f"it took {seconds} s",
+    )
+
+
+@check(timeout=40, order=22)
+def costs_during_kernel(gpu: Gpu) -> Iterator[Finding]:
+    found = yield from gpu.probe("busy:during_kernel", under=LOWTIDE)
+    yield figure("unit", _unit(gpu))
+    yield from (figure(name, value) for name, value in found.items())
+    if "large" not in found:
+        return  # the probe's failure is already a finding
+    yield expect(
+        "cuCtxSynchronize is seen to wait for the kernel",
+        all("cuCtxSynchronize" in result["waited"] for result in found.values()),
+        "it is not, so no other wait would be seen",
+    )
+    for call in _MUST_NOT_WAIT:
+        sizes = [size for size, result in found.items() if call in result["waited"]]
+        yield gpu.expect_of_driver(
+            f"{call} does not wait for a running kernel",
+            not sizes,
+            f"it waits, with {' and '.join(sizes)} chunks",
         )

@@ -21,12 +21,14 @@ _RELIED_ON = (
 )
 
 
-@check(timeout=90, order=50)
+@check(timeout=60, order=60)
 def driver_rules(gpu: Gpu) -> Iterator[Finding]:
     codes = yield from _result_codes(gpu)
     yield figure("result_codes", codes)
     refused = [f"{name} gave {codes.get(name)}" for name in _RELIED_ON if codes.get(name) != SUCCESS]
-    yield expect("ranged calls work, and memory can grow during a capture", not refused, ", ".join(refused))
+    yield gpu.expect_of_driver(
+        "ranged calls work, and memory can grow during a capture", not refused, ", ".join(refused)
+    )
 
     simulated = yield from _result_codes(Gpu(simulated=True))
     differences = {

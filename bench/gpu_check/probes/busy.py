@@ -1,65 +1,46 @@
-"""What the driver's calls do while a long kernel runs."""
+"""Which of the driver's memory calls wait for a running kernel."""
 
-import time
 from collections import Counter
 from collections.abc import Iterator
+from ctypes import c_size_t, c_uint64
 
-import torch
+from gpu_check.probes import chunks
+from gpu_check.probes.driver import READ_WRITE, ChunkKind
+from gpu_check.probes.signals import DEFAULT_STREAM, load_signals
+from gpu_check.probes.stopwatch import Call, Stopwatch
 
-from gpu_check.probes.costs import SIZES_MIB, Stopwatch, life_cycle
-from gpu_check.probes.driver import MIB, NOT_READY, SUCCESS, Driver
-
-# About 100 ms: far longer than any of the calls takes on an idle card, so that a call which waits stands out.
-_KERNEL_CYCLES = 200_000_000
-_LAUNCH_SECONDS = 0.002
-
-
-def _start_long_kernel() -> None:
-    torch.cuda._sleep(_KERNEL_CYCLES)
-    time.sleep(_LAUNCH_SECONDS)
+_HOLD_SECONDS = 0.15  # far longer than any of the calls takes on an idle card
+_REPEATS = 3  # A majority decides, since the host may be descheduled for as long.
 
 
-def _running(stream: torch.cuda.Stream) -> bool:
-    return not stream.query()
-
-
-def during_kernel(repeats: int) -> Iterator[tuple[str, object]]:
+def during_kernel() -> Iterator[tuple[str, object]]:
     """The kernel runs on the default stream, as training does, and uses none of the memory."""
-    _start_long_kernel()  # the first launch loads the kernel
-    torch.cuda.synchronize()
-    driver = Driver()
-    stream = torch.cuda.current_stream()
-    started_late = 0
-    for size_mib in SIZES_MIB:
+    driver, kinds = chunks.start()
+    signals = load_signals(driver)
+    for name, kind in kinds.items():
         watch = Stopwatch(driver)
         outlasted: Counter[str] = Counter()
-        for _ in range(repeats):
-            for call in life_cycle(size_mib * MIB):
-                _start_long_kernel()
-                started_late += not _running(stream)
-                watch.time(call[0], call)
-                outlasted[call[0]] += not _running(stream)
-                torch.cuda.synchronize()
-        waited = [name for name, count in outlasted.items() if 2 * count > repeats]
-        yield f"{size_mib} MiB", {"microseconds": watch.medians(), "waited_for_the_kernel": waited}
-    yield "calls_begun_after_the_kernel", started_late
-    if driver.has("cuCtxRecordEvent"):
-        yield "fence", _fence_behind_a_side_stream(driver)
+        for _ in range(_REPEATS):
+            for call in _calls(kind):
+                label = call[0].removesuffix("_v2")
+                with signals.holding(DEFAULT_STREAM, _HOLD_SECONDS):
+                    watch.time(label, call)
+                    outlasted[label] += not signals.is_holding()
+        waited = [label for label, count in outlasted.items() if 2 * count > _REPEATS]
+        yield name, {"microseconds": watch.medians(), "waited": waited}
 
 
-def _fence_behind_a_side_stream(driver: Driver) -> dict[str, object]:
-    side, event, watch = torch.cuda.Stream(), driver.event(), Stopwatch(driver)
-    with torch.cuda.stream(side):
-        _start_long_kernel()
-    watch.time("cuCtxRecordEvent", ("cuCtxRecordEvent", driver.context, event))
-    time.sleep(_LAUNCH_SECONDS)  # time enough to pass, for a fence that ignored the side stream
-    pending = driver.call("cuEventQuery", event) == NOT_READY
-    returned_early = _running(side)
-    torch.cuda.synchronize()
-    driver.must("cuEventSynchronize", event)
-    return {
-        "microseconds": watch.medians(),
-        "returned_before_the_kernel_ended": returned_early,
-        "pending_during_the_kernel": pending,
-        "passed_after_it": driver.call("cuEventQuery", event) == SUCCESS,
-    }
+def _calls(kind: ChunkKind) -> Iterator[Call]:
+    """To be made in this order, since each uses what the earlier ones answered."""
+    address, handle, size = c_uint64(), c_uint64(), kind.size
+    yield "cuMemAddressReserve", address, size, 0, 0, 0
+    yield "cuMemCreate", handle, size, kind.properties, 0
+    yield "cuMemMap", address, size, 0, handle, 0
+    yield "cuMemSetAccess", address, size, READ_WRITE, 1
+    yield "cuMemUnmap", address, size
+    yield "cuMemRelease", handle
+    yield "cuMemAddressFree", address, size
+    yield "cuMemAlloc_v2", address, size
+    yield "cuMemFree_v2", address
+    yield "cuMemGetInfo_v2", c_size_t(), c_size_t()
+    yield ("cuCtxSynchronize",)

@@ -1,97 +1,140 @@
-"""What the driver's calls cost on an idle card, in microseconds."""
+"""What the driver's calls cost with Lowtide's own chunks, in microseconds."""
 
 import statistics
 import time
-from collections import defaultdict
 from collections.abc import Iterator
-from ctypes import c_uint64
-from typing import Any
+from ctypes import c_size_t, c_uint64
 
-from gpu_check.probes.driver import MIB, PROPERTIES, READ_WRITE, Driver
+from gpu_check.probes import chunks
+from gpu_check.probes.driver import MIB, READ_WRITE, ChunkKind, Driver
+from gpu_check.probes.signals import DEFAULT_STREAM, load_signals
+from gpu_check.probes.stopwatch import Call, Stopwatch
 
-SIZES_MIB = (2, 16, 32, 128, 1024)
-_RANGE_HANDLES = 64
-_RANGE_HANDLE_SIZES_MIB = (2, 8)
+_REPEATS = 100
+_RANGE_CHUNKS = 32
+_RANGE_REPEATS = 15
 _FENCE_STREAM_COUNTS = (1, 8, 64)
+# Training in miniature: short kernels, which keep the card busy only if the host is ahead, then a long one.
+_STRETCH_SECONDS = (*[0.0] * 32, 0.001)
+_STRETCHES = 20
+_WAIT_ROUNDS = 5
+_SPARE_BYTES = 1024 * MIB  # for the driver's page tables, and for the chunks that are timed
 
 
-class Stopwatch:
-    """Times driver calls, and keeps the median for each label."""
-
-    def __init__(self, driver: Driver) -> None:
-        self._driver = driver
-        self._samples: defaultdict[str, list[int]] = defaultdict(list)
-
-    def time(self, label: str, *calls: tuple[Any, ...]) -> None:
-        start = time.perf_counter_ns()
-        for call in calls:
-            self._driver.must(*call)
-        self._samples[label].append(time.perf_counter_ns() - start)
-
-    def medians(self) -> dict[str, float]:
-        return {label: round(statistics.median(samples) / 1e3, 2) for label, samples in self._samples.items()}
+def idle() -> Iterator[tuple[str, object]]:
+    driver, kinds = chunks.start()
+    yield "policy", chunks.policy_prices()
+    for name, kind in kinds.items():
+        yield name, _chunk_costs(driver, kind)
+    yield "ranged", _ranged_costs(driver, kinds["large"])
+    has_fence = driver.has("cuCtxRecordEvent")
+    yield "wait", _wait_cost(driver) if has_fence else None
+    yield "fence", _fence_costs(driver) if has_fence else None
 
 
-def life_cycle(size: int) -> Iterator[tuple[Any, ...]]:
-    """The calls that take `size` bytes from nothing to usable and back, to be made in this order."""
-    address, handle = c_uint64(), c_uint64()
-    yield "cuMemAddressReserve", address, size, 0, 0, 0
-    yield "cuMemCreate", handle, size, PROPERTIES, 0
-    yield "cuMemMap", address, size, 0, handle, 0
-    yield "cuMemSetAccess", address, size, READ_WRITE, 1
-    yield "cuMemUnmap", address, size
-    yield "cuMemRelease", handle
-    yield "cuMemAddressFree", address, size
-    yield "cuMemAlloc_v2", address, size
-    yield "cuMemFree_v2", address
+def full_card(handles: int) -> Iterator[tuple[str, object]]:
+    """Fills the card with at least this many handles if they fit, and leaves them for the exit to free."""
+    driver, kinds = chunks.start()
+    small, large = kinds["small"], kinds["large"]
+    yield "policy", chunks.policy_prices()
+    yield "empty", _chunk_costs(driver, large)
+    room = driver.memory()[0] - _SPARE_BYTES
+    # As many large chunks as leave room for enough small ones. A large card has enough without any.
+    large_count = min(room // large.size, max(0, room - handles * small.size) // (large.size - small.size))
+    small_count = (room - large_count * large.size) // small.size
+    filling = {"large": _fill(driver, large, large_count), "small": _fill(driver, small, small_count)}
+    yield "filling", filling
+    yield "handles", large_count + small_count
+    yield "full", _chunk_costs(driver, large)
+    yield "exit_began", time.monotonic()  # One clock serves all processes.
 
 
-def idle(repeats: int) -> Iterator[tuple[str, dict[str, float]]]:
-    driver = Driver()
-    for size_mib in SIZES_MIB:
-        watch = Stopwatch(driver)
-        for _ in range(repeats):
-            for call in life_cycle(size_mib * MIB):
-                watch.time(call[0], call)
-        yield f"{size_mib} MiB", watch.medians()
+def _opening(address: int, size: int, handle: c_uint64) -> tuple[Call, Call]:
+    return ("cuMemMap", address, size, 0, handle, 0), ("cuMemSetAccess", address, size, READ_WRITE, 1)
 
 
-def ranged(repeats: int) -> Iterator[tuple[str, dict[str, float]]]:
-    driver = Driver()
-    for size_mib in _RANGE_HANDLE_SIZES_MIB:
-        size = size_mib * MIB
-        span = size * _RANGE_HANDLES
-        base = driver.reserve(span)
-        handles = {address: driver.create(size) for address in range(base, base + span, size)}
-        ways = {"per handle": [(address, size) for address in handles], "ranged": [(base, span)]}
-        watch = Stopwatch(driver)
-        for _ in range(repeats):
-            for way, pieces in ways.items():
-                for address, handle in handles.items():
-                    driver.must("cuMemMap", address, size, 0, handle, 0)
-                watch.time(
-                    f"cuMemSetAccess {way}", *(("cuMemSetAccess", *piece, READ_WRITE, 1) for piece in pieces)
-                )
-                watch.time(f"cuMemUnmap {way}", *(("cuMemUnmap", *piece) for piece in pieces))
-        yield f"{_RANGE_HANDLES} handles of {size_mib} MiB", watch.medians()
+def _fill(driver: Driver, kind: ChunkKind, count: int) -> dict[str, object]:
+    watch, handle = Stopwatch(driver), c_uint64()
+    base = driver.reserve(kind.size * (count + 1))
+    for address in range(base, base + kind.size * count, kind.size):
+        watch.time("cuMemCreate", ("cuMemCreate", handle, kind.size, kind.properties, 0))
+        for call in _opening(address, kind.size, handle):
+            watch.time(call[0], call)
+    return {"count": count, "median": watch.medians(), "p90": watch.ninetieth_percentiles()}
 
 
-def fence(repeats: int) -> Iterator[tuple[str, dict[str, float]]]:
+def _chunk_costs(driver: Driver, kind: ChunkKind) -> dict[str, object]:
+    """Each call alone, and the two ways to reclaim a chunk: moving it, and creating another in its place."""
+    watch, handle, size = Stopwatch(driver), c_uint64(), kind.size
+    base = driver.reserve(3 * size)
+    first, second, third = range(base, base + 3 * size, size)
+    create, release = ("cuMemCreate", handle, size, kind.properties, 0), ("cuMemRelease", handle)
+    for _ in range(_REPEATS):
+        for call in (create, *_opening(first, size, handle)):
+            watch.time(call[0], call)
+        watch.time("move", ("cuMemUnmap", first, size), *_opening(second, size, handle))
+        watch.time("recreate", ("cuMemUnmap", second, size), release, create, *_opening(third, size, handle))
+        watch.time("cuMemUnmap", ("cuMemUnmap", third, size))
+        watch.time("cuMemRelease", release)
+        watch.time("cuMemGetInfo", ("cuMemGetInfo_v2", c_size_t(), c_size_t()))
+    return {"chunk_bytes": size, "median": watch.medians(), "p90": watch.ninetieth_percentiles()}
+
+
+def _ranged_costs(driver: Driver, kind: ChunkKind) -> dict[str, dict[str, float]]:
+    size, span = kind.size, kind.size * _RANGE_CHUNKS
+    base = driver.reserve(span)
+    addresses = range(base, base + span, size)
+    handles = [driver.output("cuMemCreate", size, kind.properties, 0) for _ in addresses]
+    ways = {"one by one": [(address, size) for address in addresses], "at once": [(base, span)]}
+    watches = {way: Stopwatch(driver) for way in ways}
+    for _ in range(_RANGE_REPEATS):
+        for way, pieces in ways.items():
+            for address, handle in zip(addresses, handles, strict=True):
+                driver.must("cuMemMap", address, size, 0, handle, 0)
+            watches[way].time(
+                "cuMemSetAccess", *(("cuMemSetAccess", *each, READ_WRITE, 1) for each in pieces)
+            )
+            watches[way].time("cuMemUnmap", *(("cuMemUnmap", *each) for each in pieces))
+    return {way: watch.medians() for way, watch in watches.items()}
+
+
+def _wait_cost(driver: Driver) -> float:
+    """How much longer a stretch of kernels takes when the host polls a fence before it queues the next."""
+    signals, fence = load_signals(driver), driver.event()
+
+    def microseconds_per_stretch(*, waiting: bool) -> float:
+        start = time.perf_counter()
+        for _ in range(_STRETCHES):
+            for seconds in _STRETCH_SECONDS:
+                signals.spin(DEFAULT_STREAM, seconds)
+            if waiting:
+                driver.must("cuCtxRecordEvent", driver.context, fence)
+                while not driver.has_passed(fence):
+                    time.sleep(0)
+        driver.must("cuCtxSynchronize")
+        return 1e6 * (time.perf_counter() - start) / _STRETCHES
+
+    losses = [
+        microseconds_per_stretch(waiting=True) - microseconds_per_stretch(waiting=False)
+        for _ in range(_WAIT_ROUNDS)
+    ]
+    return round(statistics.median(losses), 2)
+
+
+def _fence_costs(driver: Driver) -> dict[str, dict[str, float]]:
     """The context-wide fence as streams multiply, beside an ordinary event."""
-    driver = Driver()
-    if not driver.has("cuCtxRecordEvent"):
-        return
     event = driver.event()
     streams: list[int] = []
+    costs = {}
     for count in _FENCE_STREAM_COUNTS:
         streams += [driver.stream() for _ in range(count - len(streams))]
         watch = Stopwatch(driver)
-        for _ in range(repeats):
-            for (
-                stream
-            ) in streams:  # the driver may pass over a stream that has had no work since the last fence
+        for _ in range(_RANGE_REPEATS):
+            # The driver may pass over a stream that has had no work since the last fence.
+            for stream in streams:
                 watch.time("cuEventRecord", ("cuEventRecord", event, stream))
             watch.time("cuCtxRecordEvent", ("cuCtxRecordEvent", driver.context, event))
-            watch.time("wait for the fence", ("cuEventSynchronize", event))
+            watch.time("cuEventSynchronize", ("cuEventSynchronize", event))
             watch.time("cuEventQuery", ("cuEventQuery", event))
-        yield f"{count} streams", watch.medians()
+        costs[f"{count} streams"] = watch.medians()
+    return costs
