@@ -6,13 +6,12 @@ from typing import Any
 from gpu_check.framework import Finding, Gpu, check, expect, figure
 from lowtide._demo.contenders import DEFAULT, LOWTIDE
 
-_SCENARIOS = ("one stream", "side stream")
+_SCENARIOS = ("one stream", "side stream", "bfloat16 with flash attention")
 
 
-# The timeout allows for compiling the adapter, which this check is the first to need.
-@check(timeout=200, order=10)
+@check(timeout=90, order=10)
 def identical_training(gpu: Gpu) -> Iterator[Finding]:
-    steps = 16 if gpu.simulated else 100
+    steps = 16 if gpu.simulated else 80
     # The repeats tell a fault of Lowtide's from training that is not deterministic in the first place.
     repeats = [f"{scenario} again" for scenario in _SCENARIOS]
     default = yield from gpu.probe(

@@ -31,12 +31,15 @@ def train(contender: str, scenarios: list[str], steps: int) -> Iterator[tuple[st
     for scenario in scenarios:
         session.start_afresh()
         before = session.lowtide_counts(contender)
-        with sdpa_kernel(SDPBackend.MATH):
-            result = _train(steps, torch.cuda.Stream() if scenario.startswith("side stream") else None)
+        side = torch.cuda.Stream() if scenario.startswith("side stream") else None
+        bfloat16 = scenario.startswith("bfloat16")
+        # With one backend allowed, PyTorch raises an error instead of falling back to another.
+        with sdpa_kernel(SDPBackend.FLASH_ATTENTION if bfloat16 else SDPBackend.MATH):
+            result = _train(steps, side, bfloat16=bfloat16)
         yield scenario, result | session.counts_since(before, contender)
 
 
-def _train(steps: int, side: torch.cuda.Stream | None) -> dict[str, object]:
+def _train(steps: int, side: torch.cuda.Stream | None, *, bfloat16: bool) -> dict[str, object]:
     """A side stream makes the batches, and reads each step's logits after the host has freed them."""
     main = torch.cuda.current_stream()
     helper = side or main
@@ -53,8 +56,9 @@ def _train(steps: int, side: torch.cuda.Stream | None) -> dict[str, object]:
         ids.record_stream(main)
 
         torch.cuda._sleep(_LAG_CYCLES)
-        logits = network(ids)
-        loss = model.next_word_loss(logits, ids)
+        with torch.autocast("cuda", torch.bfloat16, enabled=bfloat16):
+            logits = network(ids)
+            loss = model.next_word_loss(logits, ids)
         slot = rng.randrange(_SURVIVORS)
         if slot in survivors:
             readings.append(survivors.pop(slot).mean())  # its neighbours have moved since it was written
@@ -73,7 +77,7 @@ def _train(steps: int, side: torch.cuda.Stream | None) -> dict[str, object]:
     all_losses = torch.stack(losses).cpu()
     return {
         "losses": all_losses.view(torch.int32).tolist(),
-        "readings": torch.stack(readings).cpu().view(torch.int32).tolist(),
+        "readings": torch.stack(readings).cpu().float().view(torch.int32).tolist(),
         "weights": digest(network.parameters()),
         "learned": bool(all_losses.isfinite().all() and all_losses[-1] < all_losses[0]),
     }
