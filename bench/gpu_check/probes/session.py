@@ -35,7 +35,7 @@ def lowtide_counts(contender: str) -> dict[str, int]:
     """Chunks moved and waits for the card so far; nothing for PyTorch's allocators."""
     if contender != LOWTIDE.name:
         return {}
-    counters = _core.counters(0)
+    counters = _core.counters(torch.cuda.current_device())
     return {name: counters[name] for name in ("moves", "waits")}
 
 

@@ -1,4 +1,4 @@
-"""cuDNN and NCCL use memory in ways of their own."""
+"""cuDNN's search for algorithms asks for workspaces as large as the card allows."""
 
 from collections.abc import Iterator
 
@@ -8,9 +8,9 @@ from lowtide._demo.contenders import LOWTIDE
 _TOLERANCE = 1e-3  # Winograd and FFT convolutions round differently from a direct one
 
 
-@check(timeout=45, order=14)
+@check(timeout=45, order=52)
 def cudnn_benchmark(gpu: Gpu) -> Iterator[Finding]:
-    found = yield from gpu.probe("libraries:cudnn_benchmark", under=LOWTIDE)
+    found = yield from gpu.probe("cudnn:cudnn_benchmark", under=LOWTIDE)
     yield from (figure(name, value) for name, value in found.items())
     if "moves" not in found:
         return  # the probe's failure is already a finding
@@ -20,12 +20,3 @@ def cudnn_benchmark(gpu: Gpu) -> Iterator[Finding]:
     yield gpu.expect_on_card(
         "outputs and gradients are right", error < _TOLERANCE, f"they are off by {error}"
     )
-
-
-@check(timeout=45, order=16)
-def nccl_one_rank(gpu: Gpu) -> Iterator[Finding]:
-    found = yield from gpu.probe("libraries:nccl", under=LOWTIDE)
-    for name, result in found.items():
-        yield figure(name, result)
-        yield expect(f"{name}: chunks move", result["moves"] > 0, "none moved, so nothing is proved")
-        yield gpu.expect_on_card(f"{name}: NCCL delivers every value", result["correct"], "some differ")
