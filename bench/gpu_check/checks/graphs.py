@@ -8,13 +8,13 @@ from lowtide._demo.contenders import DEFAULT, LOWTIDE
 _IDENTICAL = "bit-identical to the default allocator"
 
 
-@check(timeout=60, order=12)
+@check(timeout=60, order=50)
 def graph_replay(gpu: Gpu) -> Iterator[Finding]:
     yield from _compare(gpu, "captured")
 
 
 # Last, since compiling takes the least predictable time. The second process reuses the first one's kernels.
-@check(timeout=150, order=70)
+@check(timeout=150, order=90)
 def reduce_overhead(gpu: Gpu) -> Iterator[Finding]:
     yield from _compare(gpu, "compiled")
 
@@ -29,7 +29,7 @@ def _compare(gpu: Gpu, method: str) -> Iterator[Finding]:
     yield expect("chunks move between replays", ours["moves"] > 0, "none moved, so nothing is proved")
     yield gpu.expect_on_card("the model learns", ours["learned"], "the loss did not fall")
     if gpu.simulated:
-        yield skip(_IDENTICAL, "needs real kernels")
+        yield skip(_IDENTICAL, "needs a card")
         return
     reference = yield from gpu.probe("graphs:train", DEFAULT.name, method, steps, under=DEFAULT)
     yield figure(DEFAULT.name, reference)

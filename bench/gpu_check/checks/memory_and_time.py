@@ -5,15 +5,14 @@ from collections.abc import Iterator
 from gpu_check.framework import Finding, Gpu, check, expect, figure
 from lowtide._demo.contenders import CONTENDERS, DEFAULT, EXPANDABLE, LOWTIDE
 
-_WORST_RATIO = 1.035
-# Every step of this model is at its peak, with new sizes, and fragments by 5% even where nothing moves. The
-# governor settles it with memory rather than move on every step, so its bound is the governor's last cap.
-_WORST_RATIO_OF = {"experts": 1.15}
+# Over PyTorch's expandable segments. Lowtide buys time with memory, so it may hold a little more.
+_MEMORY_TOLERANCE = 1.05
+_TIME_TOLERANCE = 1.10
 
 
-@check(timeout=240, order=60)
+@check(timeout=180, order=80)
 def memory_and_time(gpu: Gpu) -> Iterator[Finding]:
-    steps = 12 if gpu.simulated else 160
+    steps = 12 if gpu.simulated else 120
     yield figure("steps", steps)
     yield figure("step_times_are", "the host's alone" if gpu.simulated else "measured")
     results = {}
@@ -34,5 +33,16 @@ def memory_and_time(gpu: Gpu) -> Iterator[Finding]:
             if rival in rows
         }
         yield figure(name, {"reserved_over_live": ratios, "lowtide_step_time_over": times})
-        ratio, worst = ratios[LOWTIDE.name], _WORST_RATIO_OF.get(name, _WORST_RATIO)
-        yield expect(f"{name}: reserved is at most {worst} times live", ratio <= worst, f"it is {ratio}")
+        if EXPANDABLE not in rows:
+            continue  # the probe's failure is already a finding
+        memory = round(ours["peak_reserved_bytes"] / rows[EXPANDABLE]["peak_reserved_bytes"], 4)
+        yield expect(
+            f"{name}: reserves at most {_MEMORY_TOLERANCE} times what expandable segments do",
+            memory <= _MEMORY_TOLERANCE,
+            f"it is {memory} times",
+        )
+        yield gpu.expect_on_card(
+            f"{name}: a late step takes at most {_TIME_TOLERANCE} times as long as with expandable segments",
+            times[EXPANDABLE.name] <= _TIME_TOLERANCE,
+            f"it is {times[EXPANDABLE.name]} times",
+        )

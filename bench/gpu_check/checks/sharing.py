@@ -6,7 +6,7 @@ from gpu_check.framework import Finding, Gpu, check, expect, figure
 from lowtide._demo.contenders import LOWTIDE
 
 
-@check(timeout=60, order=18)
+@check(timeout=60, order=54)
 def shared_tensor(gpu: Gpu) -> Iterator[Finding]:
     found = yield from gpu.probe("sharing:share", under=LOWTIDE)
     yield from (figure(name, value) for name, value in found.items())

@@ -93,5 +93,5 @@ def _record_replays() -> list[int]:
         replays.append(id(graph))
         replay(graph)
 
-    torch.cuda.CUDAGraph.replay = recorded
+    torch.cuda.CUDAGraph.replay = recorded  # type: ignore[method-assign, assignment]
     return replays
