@@ -1,4 +1,4 @@
-"""Checks that includes run one way through the layers of docs/architecture.md. `make lint` calls this."""
+"""Checks that includes run one way through the rooms of docs/architecture.md. `make lint` calls this."""
 
 import re
 import sys
@@ -7,8 +7,9 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 
-_CORE = {"driver", "backing", "streams", "placement", "policy", "accounting"}
-# What each layer may include, besides itself, base/ and the public header.
+_PARTS = {"driver", "backing", "streams", "placement", "policy", "accounting"}
+_DEVICE = {*_PARTS, "arenas", "heaps", "device"}
+# What each room may include, besides itself, base/ and the public header.
 MAY_INCLUDE: dict[str, set[str]] = {
     "base": set(),
     "driver": {"CUDA"},
@@ -16,11 +17,15 @@ MAY_INCLUDE: dict[str, set[str]] = {
     "streams": {"driver"},
     "placement": set(),
     "policy": set(),
-    "accounting": {"placement"},
-    "device": _CORE,
+    "accounting": set(),
+    "arenas": _PARTS,
+    "heaps": {*_PARTS, "arenas"},
+    "device": _DEVICE,
     "sharing": {"driver", "device"},
-    "bridge": {*_CORE, "device"},
-    "adapter": {"driver", "accounting", "device", "sharing", "bridge", "CUDA", "LibTorch"},
+    "diagnosis": {"accounting", "device"},
+    "process": {*_DEVICE, "sharing", "diagnosis"},
+    "bindings": {"process"},
+    "adapter": {"process", "CUDA", "LibTorch"},
 }
 _OUTSIDE = {
     "CUDA": re.compile(r"cuda\w*\.h|driver/library\.h"),
@@ -29,13 +34,13 @@ _OUTSIDE = {
 _INCLUDE = re.compile(r'^\s*#\s*include\s*([<"])(.+?)[>"]', re.MULTILINE)
 
 
-def reached(header: str, is_quoted: bool, own_layer: str) -> str | None:
+def reached(header: str, is_quoted: bool, own_room: str) -> str | None:
     """None for the standard library and the system's headers."""
     if outside := [name for name, pattern in _OUTSIDE.items() if pattern.fullmatch(header)]:
         return outside[0]
     if header == "lowtide/lowtide.h":
         return "base"
-    folder = header.partition("/")[0] if "/" in header else own_layer
+    folder = header.partition("/")[0] if "/" in header else own_room
     is_ours = is_quoted or ("/" in header and folder in (*MAY_INCLUDE, "simulator"))
     return folder if is_ours else None
 
@@ -45,16 +50,16 @@ def faults(root: Path) -> Iterator[str]:
         for file in sorted(
             path for path in (root / folder).rglob("*") if path.suffix in (".c", ".cpp", ".h")
         ):
-            layer = file.parent.name
+            room = file.parent.name
             # The simulator and the public header stand alone.
             alone = {"simulator": {"simulator", "CUDA"}, "lowtide": set()}
-            if layer not in MAY_INCLUDE and layer not in alone:
-                yield f"{file.relative_to(root)} is in no known layer"
+            if room not in MAY_INCLUDE and room not in alone:
+                yield f"{file.relative_to(root)} is in no known room"
                 continue
-            allowed = alone[layer] if layer in alone else {layer, "base", *MAY_INCLUDE[layer]}
+            allowed = alone[room] if room in alone else {room, "base", *MAY_INCLUDE[room]}
             for opening, header in _INCLUDE.findall(file.read_text()):
-                if (other := reached(header, opening == '"', layer)) and other not in allowed:
-                    yield f"{file.relative_to(root)} includes {header}, but {layer} may not include {other}"
+                if (other := reached(header, opening == '"', room)) and other not in allowed:
+                    yield f"{file.relative_to(root)} includes {header}, but {room} may not include {other}"
 
 
 if __name__ == "__main__":

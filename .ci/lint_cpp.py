@@ -59,11 +59,24 @@ def passes(command: list[object]) -> bool:
     return result.returncode == 0
 
 
+def sees_broken_lock_contracts(build: Path) -> bool:
+    """The annotations say nothing to other compilers, so a change of flags could switch them off unnoticed."""
+    source = build / "unguarded.cpp"
+    source.write_text(
+        '#include "base/mutex.h"\n'
+        "lowtide::Mutex mutex;\nint guarded LOWTIDE_GUARDED_BY(mutex);\nint read() { return guarded; }\n"
+    )
+    command = [*TIDY, str(source), "--", "-std=c++20", f"-I{ROOT / 'allocator'}"]
+    return "requires holding mutex" in subprocess.run(command, capture_output=True, text=True).stdout
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("build", type=Path, help="a configured build folder, with the tests on")
     parser.add_argument("--jobs", type=int, default=os.cpu_count())
     arguments = parser.parse_args()
+    if not sees_broken_lock_contracts(arguments.build):
+        sys.exit("clang-tidy does not check the lock contracts.")
     with ThreadPoolExecutor(arguments.jobs) as pool:
         results = list(pool.map(passes, commands(arguments.build.resolve())))
     print(f"clang-format and clang-tidy: {results.count(False)} of {len(results)} runs failed")

@@ -1,46 +1,5 @@
-# The layers, lowest first. Each includes only those before it.
-add_library(lowtide SHARED
-  base/log.cpp
-  base/text.cpp
-  driver/events.cpp
-  driver/gpu.cpp
-  driver/library.cpp
-  driver/memory.cpp
-  backing/chunk_map.cpp
-  backing/probe.cpp
-  streams/deferred_frees.cpp
-  streams/fences.cpp
-  placement/layout.cpp
-  placement/search.cpp
-  policy/options.cpp
-  policy/quantity.cpp
-  policy/trim_habit.cpp
-  policy/watermark.cpp
-  accounting/label_stack.cpp
-  accounting/ledger.cpp
-  accounting/owners.cpp
-  accounting/survey.cpp
-  accounting/verdict.cpp
-  device/device.cpp
-  device/device_pools.cpp
-  device/device_release.cpp
-  device/device_views.cpp
-  device/expandable_arena.cpp
-  device/fixed_arena.cpp
-  device/miss.cpp
-  device/pool.cpp
-  bridge/books.cpp
-  bridge/explain.cpp
-  bridge/idle_release.cpp
-  bridge/json.cpp
-  bridge/process.cpp
-  bridge/public_api.cpp
-  bridge/python_api.cpp
-  bridge/python_books.cpp
-  bridge/python_prices.cpp
-  bridge/python_replay.cpp
-)
-add_subdirectory(sharing)
+file(GLOB sources CONFIGURE_DEPENDS */*.cpp)
+add_library(lowtide SHARED ${sources})
 add_library(Lowtide::lowtide ALIAS lowtide)
 target_compile_features(lowtide PUBLIC cxx_std_20)
 target_include_directories(lowtide PUBLIC

@@ -36,6 +36,11 @@ class Card {
     return left - std::min(left, devices_[device].occupied);
   }
   void occupy(int device, size_t bytes) { devices_[device].occupied = bytes; }
+  // The driver's free figure, which leaves out what it could take back.
+  size_t shown_free(int device) const {
+    return available(device) - std::min(available(device), devices_[device].evictable);
+  }
+  void occupy_evictably(int device, size_t bytes) { devices_[device].evictable = bytes; }
 
   // In whole pages.
   Charge charge(int device, size_t size) {
@@ -58,6 +63,7 @@ class Card {
     size_t used = 0;
     size_t peak = 0;
     size_t occupied = 0;
+    size_t evictable = 0;
     std::array<bool, kMaxDevices> reaches{};
   };
 

@@ -59,6 +59,12 @@ void lowtide_sim_occupy(int device, size_t bytes) {
   act(__func__, device, [&](Machine& m) { m.card.occupy(device, bytes); });
 }
 
+void lowtide_sim_occupy_evictably(int device, size_t bytes) {
+  act(__func__, device, [&](Machine& m) { m.card.occupy_evictably(device, bytes); });
+}
+
+void lowtide_sim_observe(void (*observer)(const char* name)) { machine().observer = observer; }
+
 size_t lowtide_sim_used(int device) {
   return exists(device) ? read([&](Machine& m) { return m.card.used(device); }) : 0;
 }

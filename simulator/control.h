@@ -17,6 +17,9 @@ void lowtide_sim_reset(size_t bytes_per_device, int devices, size_t lag);
 void lowtide_sim_set_peers(int reachable);
 // Another process now holds `bytes` of the device. They count in neither `used` nor `peak`.
 void lowtide_sim_occupy(int device, size_t bytes);
+// The same for memory that the driver takes back when asked for more, such as managed pages. Only the free
+// figure shows it.
+void lowtide_sim_occupy_evictably(int device, size_t bytes);
 
 // Meters.
 size_t lowtide_sim_used(int device);
@@ -45,6 +48,8 @@ void lowtide_sim_clear_faults(void);
 size_t lowtide_sim_faults_fired(void);
 // A sticky error, as after a kernel's illegal access: later calls return `code`.
 void lowtide_sim_poison(int code);
+// Runs `observer` at the start of each call, on the caller's thread and with no lock of the simulator's held.
+void lowtide_sim_observe(void (*observer)(const char* name));
 
 // The stream is non-blocking, like PyTorch's.
 void* lowtide_sim_stream_create(int device);

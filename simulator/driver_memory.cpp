@@ -18,7 +18,7 @@ void require_descriptor(CUmemAllocationHandleType type) {
 
 CUresult cuMemGetInfo(size_t* free, size_t* total) {
   return driver_in_context(THIS_CALL, [&](Machine& m, int device) {
-    if (free != nullptr) *free = m.card.available(device);
+    if (free != nullptr) *free = m.card.shown_free(device);
     if (total != nullptr) *total = m.card.capacity();
   });
 }

@@ -40,6 +40,7 @@ class Machine {
   const Settings settings;
   Contexts contexts;
   Faults faults;
+  std::atomic<void (*)(const char*)> observer{nullptr};
   Hazards hazards;
   Card card;
   PlainMemory plain{card};

@@ -64,7 +64,7 @@ CUresult cudaFree(void* pointer) {
 CUresult cudaMemGetInfo(size_t* free, size_t* total) {
   return runtime(THIS_CALL, [&](Machine& m) {
     int device = m.contexts.bind();
-    if (free != nullptr) *free = m.card.available(device);
+    if (free != nullptr) *free = m.card.shown_free(device);
     if (total != nullptr) *total = m.card.capacity();
   });
 }

@@ -2,9 +2,9 @@
 
 #include <algorithm>
 #include <atomic>
-#include <mutex>
 #include <optional>
 
+#include "base/mutex.h"
 #include "base/tag.h"
 #include "base/units.h"
 
@@ -33,7 +33,7 @@ class Clock {
   }
 
   Reading read() const {
-    const std::lock_guard lock(mutex_);
+    const Lock lock(mutex_);
     constexpr uint64_t kLeastPatience = 32;
     const bool no_step_is_coming =
         step_ == 0 || calls_in_step() > std::max(kLeastPatience, 2 * calls_in_last_step_);
@@ -43,13 +43,13 @@ class Clock {
   void on_call() { ++call_; }
 
   void on_optimizer_step() {
-    const std::lock_guard lock(mutex_);
+    const Lock lock(mutex_);
     if (!manual_) advance(1);
   }
 
   // The user's own count, which replaces the automatic one for good.
   void on_manual_step(std::optional<int64_t> number) {
-    const std::lock_guard lock(mutex_);
+    const Lock lock(mutex_);
     const bool just_counted = !manual_ && step_ > 0 && calls_in_step() == 0;
     const int64_t shown = offset_ + static_cast<int64_t>(step_);
     if (manual_ && number && *number >= shown) {
@@ -62,15 +62,15 @@ class Clock {
   }
 
   // Held across a fork, so that the child does not inherit it locked.
-  std::mutex& mutex() const { return mutex_; }
+  Mutex& mutex() const { return mutex_; }
 
  private:
   // A longer jump is a resumed run, not time in which anything could have grown.
   static constexpr uint64_t kLongestStride = 10'000;
 
-  uint64_t calls_in_step() const { return call_ + 1 - first_call_; }
+  uint64_t calls_in_step() const LOWTIDE_REQUIRES(mutex_) { return call_ + 1 - first_call_; }
 
-  void advance(uint64_t steps) {
+  void advance(uint64_t steps) LOWTIDE_REQUIRES(mutex_) {
     if (steps == 0) return;
     calls_in_last_step_ = calls_in_step();
     first_call_ = call_ + 1;
@@ -79,11 +79,11 @@ class Clock {
 
   std::atomic<uint64_t> step_{0};
   std::atomic<uint64_t> call_{0};
-  mutable std::mutex mutex_;
-  uint64_t first_call_ = 1;
-  uint64_t calls_in_last_step_ = 0;
-  int64_t offset_ = 0;
-  bool manual_ = false;
+  mutable Mutex mutex_;
+  uint64_t first_call_ LOWTIDE_GUARDED_BY(mutex_) = 1;
+  uint64_t calls_in_last_step_ LOWTIDE_GUARDED_BY(mutex_) = 0;
+  int64_t offset_ LOWTIDE_GUARDED_BY(mutex_) = 0;
+  bool manual_ LOWTIDE_GUARDED_BY(mutex_) = false;
 };
 
 }  // namespace lowtide

@@ -11,7 +11,7 @@ Owners::Owners(std::function<bool(OwnerId)> forget) : forget_(std::move(forget))
 }
 
 OwnerId Owners::acquire(std::string_view name) {
-  const std::lock_guard lock(mutex_);
+  const Lock lock(mutex_);
   auto known = ids_.find(std::string(name));
   if (known == ids_.end()) {
     if (++new_names_since_sweep_ >= std::max<size_t>(512, entries_.size() / 4)) sweep();
@@ -32,19 +32,19 @@ OwnerId Owners::acquire(std::string_view name) {
 }
 
 void Owners::release(OwnerId owner) noexcept {
-  const std::lock_guard lock(mutex_);
+  const Lock lock(mutex_);
   Entry& entry = entries_[static_cast<size_t>(owner)];
   --entry.references;
   entry.recently_used = true;
 }
 
 std::string Owners::name_of(OwnerId owner) const {
-  const std::lock_guard lock(mutex_);
+  const Lock lock(mutex_);
   return entries_.at(static_cast<size_t>(owner)).name;
 }
 
 size_t Owners::size() const {
-  const std::lock_guard lock(mutex_);
+  const Lock lock(mutex_);
   return entries_.size();
 }
 

@@ -1,11 +1,11 @@
 #pragma once
 
 #include <functional>
-#include <mutex>
 #include <string>
 #include <unordered_map>
 #include <vector>
 
+#include "base/mutex.h"
 #include "base/tag.h"
 
 namespace lowtide {
@@ -27,7 +27,7 @@ class Owners {
   size_t size() const;
 
   // Held across a fork, so that the child does not inherit it locked.
-  std::mutex& mutex() const { return mutex_; }
+  Mutex& mutex() const { return mutex_; }
 
  private:
   struct Entry {
@@ -38,14 +38,14 @@ class Owners {
     bool is_spare = false;
   };
 
-  void sweep();
+  void sweep() LOWTIDE_REQUIRES(mutex_);
 
-  mutable std::mutex mutex_;
+  mutable Mutex mutex_;
   std::function<bool(OwnerId)> forget_;
-  std::vector<Entry> entries_;
-  std::unordered_map<std::string, OwnerId> ids_;
-  std::vector<OwnerId> spare_;
-  size_t new_names_since_sweep_ = 0;
+  std::vector<Entry> entries_ LOWTIDE_GUARDED_BY(mutex_);
+  std::unordered_map<std::string, OwnerId> ids_ LOWTIDE_GUARDED_BY(mutex_);
+  std::vector<OwnerId> spare_ LOWTIDE_GUARDED_BY(mutex_);
+  size_t new_names_since_sweep_ LOWTIDE_GUARDED_BY(mutex_) = 0;
 };
 
 }  // namespace lowtide

@@ -5,9 +5,6 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
-#include <map>
-
-#include "accounting/trace.h"
 
 namespace lowtide {
 
@@ -51,13 +48,10 @@ struct Counters {
   Counter reserved_bytes;
   Counter fixed_segments;
 
-  template <class Visit>
-  void for_each(const Visit& visit) {
-    for (Counter* counter : {&live_blocks, &live_bytes, &active_blocks, &active_bytes, &requested_bytes,
-                             &reserved_bytes, &fixed_segments}) {
-      visit(*counter);
-    }
-  }
+  static constexpr std::array kAll = {&Counters::live_blocks,     &Counters::live_bytes,
+                                      &Counters::active_blocks,   &Counters::active_bytes,
+                                      &Counters::requested_bytes, &Counters::reserved_bytes,
+                                      &Counters::fixed_segments};
 };
 
 struct Events {
@@ -106,60 +100,18 @@ struct DeviceStatistics {
       counters.requested_bytes.remove(requested);
     });
   }
-
-  void reset_peaks() {
-    for (Counters* counters : {&all, &by_scale[0], &by_scale[1]}) {
-      counters->for_each([](Counter& counter) { counter.reset_peak(); });
-    }
-  }
-
-  void reset_totals() {
-    for (Counters* counters : {&all, &by_scale[0], &by_scale[1]}) {
-      counters->for_each([](Counter& counter) { counter.reset_totals(); });
-    }
-    events = {};
-  }
 };
 
 struct ScaledCounter {
   Counter all;
   std::array<Counter, 2> by_scale;
 
-  void add(Scale scale, size_t amount) {
-    all.add(amount);
-    by_scale[static_cast<size_t>(scale)].add(amount);
-  }
-  void remove(Scale scale, size_t amount) {
-    all.remove(amount);
-    by_scale[static_cast<size_t>(scale)].remove(amount);
-  }
   void set(Scale scale, size_t amount) {
-    const size_t before = by_scale[static_cast<size_t>(scale)].current();
-    amount >= before ? add(scale, amount - before) : remove(scale, before - amount);
+    Counter& part = by_scale[static_cast<size_t>(scale)];
+    const size_t before = part.current();
+    for (Counter* each : {&all, &part})
+      amount >= before ? each->add(amount - before) : each->remove(before - amount);
   }
-};
-
-// Those that the hit path does not keep.
-struct SlowCounters {
-  // Free blocks in fixed segments that are partly in use. They are counted when asked for.
-  ScaledCounter split_blocks;
-  ScaledCounter split_bytes;
-  std::map<PoolId, ScaledCounter> reserved_by_pool;
-
-  template <class Visit>
-  void for_each(const Visit& visit) {
-    const auto visit_scales = [&](ScaledCounter& scaled) {
-      for (Counter* counter : {&scaled.all, &scaled.by_scale[0], &scaled.by_scale[1]}) visit(*counter);
-    };
-    visit_scales(split_blocks);
-    visit_scales(split_bytes);
-    for (auto& entry : reserved_by_pool) visit_scales(entry.second);
-  }
-};
-
-struct FullStatistics {
-  DeviceStatistics kept;
-  SlowCounters slow;
 };
 
 }  // namespace lowtide

@@ -26,7 +26,7 @@ struct Timeline {
 struct Survivor {
   Account* account;
   uint64_t born;
-  const Block* block;
+  const TaggedBlock* block;
 };
 
 std::vector<Cohort> cohorts_of(std::span<const Survivor> survivors) {
@@ -39,10 +39,10 @@ std::vector<Cohort> cohorts_of(std::span<const Survivor> survivors) {
 }
 
 // Fills in what only the blocks themselves can tell: where they are, and where they came from.
-void add_evidence(Leak& leak, Account& account, const std::vector<const Block*>& leaked) {
+void add_evidence(Leak& leak, Account& account, const std::vector<const TaggedBlock*>& leaked) {
   std::map<SiteId, size_t> bytes_by_site;
   SiteWatch watch{kUnlimited, 0, kSamplesPerSurvey};
-  for (const Block* block : leaked) {
+  for (const TaggedBlock* block : leaked) {
     if (block->tag.label.site != SiteId::kUnknown) bytes_by_site[block->tag.label.site] += block->size;
     watch.smallest = std::min(watch.smallest, block->size);
     watch.largest = std::max(watch.largest, 2 * block->size);
@@ -78,7 +78,7 @@ std::optional<Leak> judge(std::span<const Survivor> survivors, const Timeline& t
   if (timeline.of_calls && clock.now.step > 0 && growth->holding.bytes < kMuchToGather) {
     leak.confidence = std::min(leak.confidence, Confidence::kLeak);
   }
-  std::vector<const Block*> leaked;
+  std::vector<const TaggedBlock*> leaked;
   for (const Survivor& survivor : survivors) {
     if (survivor.born >= growth->first && survivor.born <= growth->last_mature)
       leaked.push_back(survivor.block);
@@ -112,7 +112,7 @@ void find_leaks(std::vector<Survivor> survivors, const Timeline& timeline, const
 
 }  // namespace
 
-Survey take_survey(Ledger& ledger, const BlockTable& blocks, const Clock::Reading& clock,
+Survey take_survey(Ledger& ledger, const std::vector<const TaggedBlock*>& blocks, const Clock::Reading& clock,
                    std::optional<Moment> since) {
   Survey survey;
   if (!ledger.is_on()) return survey;
@@ -123,22 +123,21 @@ Survey take_survey(Ledger& ledger, const BlockTable& blocks, const Clock::Readin
 
   std::vector<std::vector<Survivor>> survivors(timelines.size());
   std::map<const Account*, size_t> overage;
-  blocks.for_each([&](const Block& block) {
-    if (block.state != BlockState::kLive) return;
-    const Moment born = block.tag.born;
+  for (const TaggedBlock* block : blocks) {
+    const Moment born = block->tag.born;
     ++survey.blocks;
     if (born.step == clock.now.step && (!clock.calls_count || born.call == clock.now.call)) {
-      survey.born_in_this_iteration += block.size;
+      survey.born_in_this_iteration += block->size;
     }
-    for (size_t index = 0; index < timelines.size() && !block.tag.label.may_grow; ++index) {
+    for (size_t index = 0; index < timelines.size() && !block->tag.label.may_grow; ++index) {
       const uint64_t iteration = timelines[index].iteration_of(born);
       if (iteration == 0) continue;
-      Account* account = ledger.find(block.tag.label);
-      survivors[index].push_back({account, iteration, &block});
+      Account* account = ledger.find(block->tag.label);
+      survivors[index].push_back({account, iteration, block});
       if (iteration >= kWarmUp && iteration + 2 <= timelines[index].iterations())
-        overage[account] += block.size;
+        overage[account] += block->size;
     }
-  });
+  }
 
   ledger.for_each([&](Label label, Account& account) {
     account.watch = {};

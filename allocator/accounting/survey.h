@@ -5,7 +5,6 @@
 #include <vector>
 
 #include "accounting/verdict.h"
-#include "placement/block_table.h"
 
 namespace lowtide {
 
@@ -37,7 +36,7 @@ struct Survey {
 
 // Looks only at blocks born from `since` on, if given. It also sets the site watch of every suspect account
 // that has no site yet, and clears the others'.
-Survey take_survey(Ledger& ledger, const BlockTable& blocks, const Clock::Reading& clock,
+Survey take_survey(Ledger& ledger, const std::vector<const TaggedBlock*>& blocks, const Clock::Reading& clock,
                    std::optional<Moment> since = {});
 
 }  // namespace lowtide

@@ -1,17 +1,20 @@
 #include "backing/probe.h"
 
 #include "backing/chunk_map.h"
+#include "base/failures.h"
 #include "driver/error.h"
 
 namespace lowtide {
 namespace {
 
 Probe::Verdict try_one_chunk(driver::ChunkKind kind, size_t size) {
-  ChunkMap chunks(kind, size);
+  Supply supply{.kind = kind, .readers = {kind.device}};
+  const Finally afterwards([&] { supply.release(); });
+  ChunkMap chunks(supply, size);
   const std::optional<Span> addresses = chunks.reserve(size, size);
   if (!addresses) throw DriverError("cuMemAddressReserve found no addresses");
-  return chunks.top_up(size) && chunks.map({addresses->begin, size}) ? Probe::Verdict::kWorks
-                                                                     : Probe::Verdict::kCardFull;
+  const bool works = supply.top_up(size, size) && chunks.map({addresses->begin, size});
+  return works ? Probe::Verdict::kWorks : Probe::Verdict::kCardFull;
 }
 
 }  // namespace

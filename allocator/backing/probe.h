@@ -14,7 +14,6 @@ struct Probe {
   Verdict verdict = Verdict::kRefused;
   driver::ChunkKind kind;  // the most capable that works
   size_t granularity = 0;
-  size_t card_size = 0;
   std::string refusal;
 };
 

@@ -1,12 +1,17 @@
 // What the allocator says on standard error.
 #pragma once
 
+#include <atomic>
 #include <cstdint>
 #include <string_view>
 
 namespace lowtide {
 
 void warn(std::string_view message) noexcept;
+
+extern std::atomic<bool> is_logging;  // the option `log`
+extern std::atomic<uint64_t> ignored_errors;
+void note_ignored_error(const char* what) noexcept;
 
 [[noreturn]] void broken_invariant(const char* file, int line, const char* condition) noexcept;
 [[noreturn]] void broken_invariant(const char* file, int line, const char* condition, uint64_t left,

@@ -5,6 +5,8 @@
 #include <cstdint>
 #include <string_view>
 
+#include "base/units.h"
+
 namespace lowtide {
 
 // A name in Owners. Past its capacity, new names share kOthers.
@@ -35,6 +37,13 @@ struct Moment {
 struct Tag {
   Label label;
   Moment born;
+};
+
+// As much of a block as accounting sees.
+struct TaggedBlock {
+  Address address = Address::kNull;
+  size_t size = 0;
+  Tag tag = {};
 };
 
 }  // namespace lowtide

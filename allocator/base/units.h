@@ -1,6 +1,7 @@
 // The vocabulary that every layer shares: sizes, device addresses, streams and epochs.
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <limits>
@@ -10,6 +11,7 @@ namespace lowtide {
 inline constexpr size_t kKiB = size_t{1} << 10;
 inline constexpr size_t kMiB = size_t{1} << 20;
 inline constexpr size_t kGiB = size_t{1} << 30;
+inline constexpr size_t kPage = 2 * kMiB;  // what a card hands out memory in
 inline constexpr size_t kUnlimited = std::numeric_limits<size_t>::max();
 
 constexpr size_t round_down(size_t bytes, size_t unit) { return bytes / unit * unit; }
@@ -43,6 +45,10 @@ struct Span {
 };
 
 constexpr Span between(Address begin, Address end) { return {begin, begin < end ? end - begin : 0}; }
+
+constexpr Span common(Span a, Span b) {
+  return between(std::max(a.begin, b.begin), std::min(a.end(), b.end()));
+}
 
 // The whole units inside a span, and the whole units that it touches.
 constexpr Span inner(Span span, size_t unit) {

@@ -1,256 +1,183 @@
 #include "device/device.h"
 
-#include <atomic>
-
-#include "base/log.h"
-#include "device/expandable_arena.h"
-#include "device/fixed_arena.h"
-#include "device/miss.h"
+#include "heaps/miss.h"
+#include "heaps/release.h"
 
 namespace lowtide {
-namespace {
-
-using Action = TraceEvent::Action;
-
-void warn_once_of_fallback(const std::string& reason) {
-  static std::atomic<bool> warned{false};
-  if (warned.exchange(true)) return;
-  warn("CUDA virtual memory was refused: " + reason +
-       ". Using fixed segments, which cannot be defragmented. Set LOWTIDE_CONF=mode:fixed to silence this.");
-}
-
-}  // namespace
-
-Device::Device(driver::Gpu& gpu, const Options& options, const Tuning& tuning, const Clock* clock)
-    : gpu_(gpu),
-      options_(options),
-      tuning_(tuning),
-      watermark_(tuning, options.headroom),
-      ledger_(clock),
-      fences_(gpu) {}
 
 Device::~Device() {
-  if (card_size_ == 0) return;
-  insist([&] {
+  if (!memory_.ordinary) return;
+  try_twice([this] {
+    const Lock lock(mutex_);
     const driver::ContextScope scope(gpu_);
-    synchronize();
-    arenas_ = {};
-    pools_ = {};
-    fences_.destroy_spare_events();
-    deferred_.destroy_spare_events();
+    memory_.synchronize(mutex_);
+    memory_.pools = {};
+    memory_.ordinary.reset();
+    memory_.supply.release();
+    release_idle(mutex_, memory_);
   });
 }
 
-inline void Device::trace(Action action, const Block& block) const noexcept {
-  if (tracer_ == nullptr) [[likely]] {
-    return;
-  }
-  tracer_->on_event({action, {block.address, block.requested}, block.lane->stream, arena_of(block).pool()});
-}
-
-inline Block* Device::take_pooled(const Request& request) {
-  if (request.bytes > card_size_) return nullptr;  // also until the arenas are open
-  const size_t size = round_up(request.bytes, kAlignment);
-  blocks_.reserve_one();
-  if (pools_.has_scopes()) [[unlikely]] {
-    if (const std::shared_ptr<Pool> pool = pools_.route(request.stream))
-      return take_from(*pool, identify(request.stream), size);
-  }
-  Arena& arena = *arenas_[scale_index(size)];
-  return arena.take(arena.lane(identify(request.stream)), size);
-}
-
-Address Device::admit(Block* block, const Request& request) noexcept {
-  const Arena& arena = arena_of(*block);
-  block->requested = request.bytes;
-  block->used_by_other_streams = false;
+inline Address Device::admit(Block* block, const Request& request) noexcept {
   blocks_.insert(block);
-  watermark_.on_allocate(arena.is_private() ? 0 : block->size);
   ledger_.on_allocate(block->tag, request.label, block->size);
-  statistics_.on_allocate(arena.scale(), block->size, request.bytes);
-  trace(Action::kAllocate, *block);
+  memory_.hand_out(block, request.bytes);
   return block->address;
 }
 
-inline void Device::pool(Block* block, Epoch freed_in) noexcept {
-  Arena& arena = arena_of(*block);
-  statistics_.on_pooled(arena.scale(), block->size, block->requested);
-  trace(Action::kPooled, *block);
+inline void Device::retire(Block* block) noexcept {
   blocks_.erase(block);
-  arena.give_back(block, freed_in);
+  ledger_.on_free(block->tag, block->size);
+  memory_.give_back(block);
 }
 
-void Device::retire(Block* block) noexcept {
-  const Arena& arena = arena_of(*block);
-  watermark_.on_free(arena.is_private() ? 0 : block->size);
-  ledger_.on_free(block->tag, block->size);
-  statistics_.on_free(arena.scale(), block->size);
-  trace(Action::kFree, *block);
-  if (block->used_by_other_streams) [[unlikely]] {
-    defer(block);
-  } else {
-    pool(block, fences_.now());
-  }
+Allocation Device::refuse(Reason reason, const Request& request) {
+  const Refusal refusal{reason, request.bytes, usage_of(memory_)};
+  ++memory_.meter.statistics.events.out_of_memory;
+  return {.refusal = refusal};
 }
 
 // Flattened, a hit or a free is one call with no spills between the layers.
 [[gnu::flatten]] Address Device::allocate_pooled(const Request& request) {
   const Lock lock(mutex_);
-  Block* block = take_pooled(request);
+  Block* block = memory_.take(request);
   return block != nullptr ? admit(block, request) : Address::kNull;
 }
 
-Address Device::allocate(const Request& request) {
-  Lock lock(mutex_);
-  Block* block = take_pooled(request);
-  if (block == nullptr) {
-    const driver::ContextScope scope(gpu_);
-    if (open_arenas() && request.bytes <= card_size_) block = Miss(*this, lock, request).serve();
-  }
-  if (block != nullptr) return admit(block, request);
-  ++statistics_.events.out_of_memory;
-  return Address::kNull;
+Allocation Device::allocate(const Request& request) {
+  const Lock lock(mutex_);
+  if (Block* block = memory_.take(request)) return {admit(block, request)};
+  const driver::ContextScope scope(gpu_);
+  Miss miss(memory_, request);
+  Block* block = miss.serve(mutex_);
+  return block != nullptr ? Allocation{admit(block, request)} : refuse(miss.reason(), request);
 }
 
 [[gnu::flatten]] bool Device::free(Address address) noexcept {
   const Lock lock(mutex_);
   Block* block = blocks_.find(address);
-  if (block == nullptr || block->state != BlockState::kLive) return false;
-  retire(block);
-  return true;
+  if (block != nullptr) retire(block);
+  return block != nullptr;
 }
 
 bool Device::record_stream(Address address, driver::Gpu& gpu, StreamHandle stream) {
   const Lock lock(mutex_);
   Block* block = blocks_.find(address);
-  if (block == nullptr || block->state != BlockState::kLive) return false;
+  if (block == nullptr) return false;
   if (&gpu == &gpu_ && identify(stream) == block->lane->stream) return true;
-  deferred_.note_use(address, gpu, stream);
+  memory_.deferred.note_use(block, gpu, stream);
   block->used_by_other_streams = true;
   return true;
 }
 
-[[gnu::noinline]] void Device::defer(Block* block) noexcept {
-  block->state = BlockState::kDeferred;
-  block->freed_in = fences_.now();
-  deferred_.defer(block->address, fences_.now(), /*may_record=*/!pools_.is_capturing());
-  pool_finished();
+void Device::trim(PoolId only) {
+  const Lock lock(mutex_);
+  if (memory_.captures.any_open()) return;
+  ++memory_.meter.statistics.events.synchronizations;
+  if (only == PoolId{}) memory_.watermark.forget_peak();
+  std::optional<driver::ContextScope> scope;  // A device that was never used must get no context.
+  if (memory_.ordinary) scope.emplace(gpu_);
+  release_idle(mutex_, memory_, only);
 }
 
-void Device::collect_deferred() {
-  if (pools_.is_capturing()) return;
-  deferred_.poll();
-  deferred_.on_fence_passed(gpu_, fences_.safe());
-  pool_finished();
+void Device::release_unneeded() {
+  const Lock lock(mutex_);
+  if (!memory_.ordinary) return;
+  const driver::ContextScope scope(gpu_);
+  lowtide::release_unneeded(mutex_, memory_);
 }
 
-void Device::pool_finished() noexcept {
-  deferred_.take_finished([&](Address address) {
-    Block* block = blocks_.find(address);
-    pool(block, block->freed_in);
+void Device::release_pool(PoolId id) {
+  const Lock lock(mutex_);
+  memory_.pools.release(id, memory_.fences.now());
+}
+
+void Device::begin_pool_scope(PoolId id, Pools::Filter filter, std::optional<StreamHandle> capturing) {
+  const Lock lock(mutex_);
+  // The last chance for what a capture forbids: opening tries out an unmap, and collecting queries events.
+  if (!memory_.ordinary || !memory_.deferred.empty()) {
+    const driver::ContextScope scope(gpu_);
+    memory_.open();
+    memory_.collect();
+  }
+  memory_.pools.begin_scope(id, std::move(filter), capturing);
+  if (capturing) memory_.captures.begin(mutex_);
+}
+
+void Device::end_pool_scope(PoolId id, StreamHandle current) {
+  const Lock lock(mutex_);
+  const bool was_capturing = memory_.captures.any_open();
+  if (memory_.pools.end_scope(id)) memory_.captures.end();
+  if (!memory_.pools.has_scopes()) memory_.captures.forget_marks();
+  if (!was_capturing || memory_.deferred.empty()) return;
+  succeeds([&, &fences = memory_.fences] {  // for the blocks that were freed during the capture
+    const driver::ContextScope scope(gpu_);
+    if (!driver::is_capturing(current)) fences.take();
   });
 }
 
-// The lock stays held, so that afterwards everything that is not live really is idle.
-void Device::synchronize() {
-  fences_.synchronize();
-  deferred_.synchronize();
-  pool_finished();
+std::vector<Address> Device::restore(const Checkpoint& checkpoint, Label label) {
+  const Lock lock(mutex_);
+  std::vector<Address> freed;
+  for (Block* block : prepare_restore(mutex_, memory_, checkpoint)) {
+    freed.push_back(block->address);
+    retire(block);
+  }
+  Block* last = nullptr;
+  for (const BlockView& block : checkpoint.blocks) {
+    last = revive(*memory_.pools.at(checkpoint.pool), block, last);
+    admit(last, {.bytes = block.requested, .label = label});
+  }
+  return freed;
 }
 
-bool Device::open_arenas() {
-  if (card_size_ != 0 || pools_.is_capturing()) return card_size_ != 0;  // the probe unmaps
-  const size_t card_size = gpu_.total_memory();
-  if (options_.mode != Mode::kFixed) probe_ = probe_virtual_memory(gpu_);
-  if (probe_.verdict == Probe::Verdict::kCardFull) return false;
-  if (!probe_.refusal.empty() && probe_.verdict == Probe::Verdict::kRefused)
-    warn_once_of_fallback(probe_.refusal);
-  probe_.card_size = card_size;
-  arenas_ = {make_arena(Scale::kSmall, nullptr), make_arena(Scale::kLarge, nullptr)};
-  card_size_ = card_size;
+Allocation Device::allocate_at(Address address, const Request& request) {
+  const Lock lock(mutex_);
+  const driver::ContextScope scope(gpu_);
+  if (Block* block = place_at(mutex_, memory_, address, request)) return {admit(block, request)};
+  return refuse(request.bytes > memory_.room_within_limit() ? Reason::kLimit : Reason::kCardFull, request);
+}
+
+void Device::restore_region(PoolId id, Scale scale, Span region, const std::vector<Span>& mapped,
+                            StreamHandle stream) {
+  const Lock lock(mutex_);
+  const driver::ContextScope scope(gpu_);
+  lowtide::restore_region(memory_, id, scale, region, mapped, identify(stream));
+}
+
+void Device::reset_peaks() {
+  const Lock lock(mutex_);
+  memory_.meter.for_each([](Counter& counter) { counter.reset_peak(); });
+  ledger_.reset_peak();
+}
+
+std::optional<Backing> Device::backing_of(Address address) const {
+  const Lock lock(mutex_);
+  const Block* block = blocks_.find(address);
+  return block != nullptr ? std::optional(lowtide::backing_of(memory_, *block)) : std::nullopt;
+}
+
+std::vector<SegmentView> Device::segments(const std::function<void()>& also) const {
+  const Lock lock(mutex_);
+  if (also) also();
+  return segments_of(memory_);
+}
+
+bool Device::with_chunks(Span span, uint64_t serial,
+                         const std::function<void(const std::vector<driver::Chunk>&)>& use) const {
+  const Lock lock(mutex_);
+  const std::vector<driver::Chunk> chunks = chunks_behind(memory_, span, serial);
+  if (chunks.empty()) return false;
+  const driver::ContextScope scope(gpu_);
+  use(chunks);
   return true;
 }
 
-void Device::open_arenas(Pool& pool) {
-  if (pool.arenas[0] == nullptr)
-    pool.arenas = {make_arena(Scale::kSmall, &pool), make_arena(Scale::kLarge, &pool)};
-}
-
-std::unique_ptr<Arena> Device::make_arena(Scale scale, const Pool* pool) {
-  const Arena::Role role{store_, *this, scale, pool != nullptr ? pool->id : PoolId{}};
-  if (probe_.verdict != Probe::Verdict::kWorks || (pool != nullptr && !pool->expands)) {
-    return std::make_unique<FixedArena>(role, /*borrows=*/pool != nullptr && pool->source != nullptr);
-  }
-  const bool is_small = scale == Scale::kSmall;
-  // Moves leave vacancies between live blocks, so large blocks need several times the card in addresses.
-  // Pools never move, and a program may have thousands, which must all fit in the process's 128 TiB.
-  const size_t region_size = pool == nullptr ? probe_.card_size * (is_small ? 1 : 4)
-                                             : std::min(probe_.card_size, is_small ? kGiB : 32 * kGiB);
-  const size_t chunk_size =
-      round_up(is_small ? tuning_.small_chunk : tuning_.large_chunk, probe_.granularity);
-  auto arena = std::make_unique<ExpandableArena>(
-      role, ExpandableArena::Shape{probe_.kind, chunk_size, region_size,
-                                   pool == nullptr && options_.mode == Mode::kMoving});
-  for (const int peer : peers_) arena->open_to(peer);
-  return arena;
-}
-
-std::vector<Arena*> Device::all_arenas() const {
-  std::vector<Arena*> arenas{arenas_[0].get(), arenas_[1].get()};
-  for (const auto& [id, pool] : pools_.all())
-    arenas.insert(arenas.end(), {pool->arenas[0].get(), pool->arenas[1].get()});
-  std::erase(arenas, nullptr);
-  return arenas;
-}
-
-void Device::open_to(int peer) {
+void Device::check_invariants() const {
   const Lock lock(mutex_);
-  if (std::find(peers_.begin(), peers_.end(), peer) == peers_.end()) peers_.push_back(peer);
-  if (card_size_ == 0) return;
-  const driver::ContextScope scope(gpu_);
-  for (Arena* arena : all_arenas()) arena->open_to(peer);
-}
-
-void Device::set_fraction(double fraction) {
-  const Lock lock(mutex_);
-  fraction_ = fraction;
-}
-
-void Device::set_tracer(Tracer* tracer) {
-  const Lock lock(mutex_);
-  tracer_ = tracer;
-}
-
-size_t Device::limit_locked() const {
-  const size_t card_size = card_size_ != 0 ? card_size_ : gpu_.total_memory();
-  return std::min(share_of(card_size, fraction_),
-                  options_.limit ? options_.limit->of(card_size) : kUnlimited);
-}
-
-void Device::on_backed(const Arena& arena, Span span, StreamId stream) noexcept {
-  ++statistics_.events.growths;
-  statistics_.update(arena.scale(), [&](Counters& counters) {
-    counters.reserved_bytes.add(span.size);
-    if (!arena.is_expandable()) counters.fixed_segments.add(1);
-  });
-  if (arena.is_private())
-    succeeds([&] { slow_counters_.reserved_by_pool[arena.pool()].add(arena.scale(), span.size); });
-  if (tracer_ == nullptr) return;
-  tracer_->on_event(
-      {arena.is_expandable() ? Action::kMap : Action::kSegmentAllocate, span, stream, arena.pool()});
-}
-
-void Device::on_unbacked(const Arena& arena, Span span, StreamId stream) noexcept {
-  ++statistics_.events.shrinks;
-  statistics_.update(arena.scale(), [&](Counters& counters) {
-    counters.reserved_bytes.remove(span.size);
-    if (!arena.is_expandable()) counters.fixed_segments.remove(1);
-  });
-  if (arena.is_private())
-    succeeds([&] { slow_counters_.reserved_by_pool[arena.pool()].remove(arena.scale(), span.size); });
-  if (tracer_ == nullptr) return;
-  tracer_->on_event(
-      {arena.is_expandable() ? Action::kUnmap : Action::kSegmentFree, span, stream, arena.pool()});
+  lowtide::check_invariants(memory_);
+  LOWTIDE_CHECK_OP(blocks_.size(), ==, memory_.meter.statistics.all.live_blocks.current());
+  blocks_.for_each([](const Block& block) { LOWTIDE_CHECK_OP(block.state, ==, BlockState::kLive); });
 }
 
 }  // namespace lowtide

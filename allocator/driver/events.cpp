@@ -25,7 +25,10 @@ void record_on_context(Event event, Gpu& gpu) {
   // Declared here, so that headers older than the call can build it.
   using Entry = CUresult (*)(CUcontext, CUevent);
   static const auto entry = reinterpret_cast<Entry>(find_symbol("cuCtxRecordEvent"));
-  check(entry != nullptr ? entry(gpu.context(), event) : CUDA_ERROR_NOT_SUPPORTED, "cuCtxRecordEvent");
+  const CUresult result = entry != nullptr ? entry(gpu.context(), event) : CUDA_ERROR_NOT_SUPPORTED;
+  if (result == CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED)
+    warn("a fence broke a graph capture that was begun outside PyTorch. Capture on a blocking stream.");
+  check(result, "cuCtxRecordEvent");
 }
 
 bool is_capturing(StreamHandle stream) {

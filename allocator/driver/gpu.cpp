@@ -1,6 +1,5 @@
 #include "driver/gpu.h"
 
-#include "driver/error.h"
 #include "driver/library.h"
 
 namespace lowtide::driver {
@@ -39,14 +38,8 @@ size_t Gpu::total_memory() const {
   return total;
 }
 
-bool Gpu::is_integrated() const {
-  int integrated = 0;
-  LOWTIDE_CALL(cuDeviceGetAttribute, &integrated, CU_DEVICE_ATTRIBUTE_INTEGRATED, handle());
-  return integrated != 0;
-}
-
 CUctx_st* Gpu::context() {
-  const std::lock_guard lock(mutex_);
+  const Lock lock(mutex_);
   if (context_ == nullptr) {
     CUcontext retained = nullptr;
     LOWTIDE_CALL(cuDevicePrimaryCtxRetain, &retained, handle());
@@ -85,14 +78,14 @@ ContextScope::ContextScope(Gpu& gpu) {
   try {
     capture_mode_ = exchange_capture_mode(CU_STREAM_CAPTURE_MODE_RELAXED);
   } catch (...) {
-    insist(pop_context);
+    try_twice(pop_context);
     throw;
   }
 }
 
 ContextScope::~ContextScope() {
-  insist([&] { exchange_capture_mode(capture_mode_); });
-  insist(pop_context);
+  try_twice([&] { exchange_capture_mode(capture_mode_); });
+  try_twice(pop_context);
 }
 
 }  // namespace lowtide::driver

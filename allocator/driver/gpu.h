@@ -2,7 +2,8 @@
 #pragma once
 
 #include <cstddef>
-#include <mutex>
+
+#include "base/mutex.h"
 
 struct CUctx_st;
 
@@ -25,8 +26,6 @@ class Gpu {
   int ordinal() const { return ordinal_; }
   int handle() const;
   size_t total_memory() const;
-  // It shares the host's memory, so its free figure leaves out page cache that it could have.
-  bool is_integrated() const;
 
   // Retained on first use, and for the life of the process: blocks may be freed during static destruction.
   CUctx_st* context();
@@ -41,8 +40,8 @@ class Gpu {
 
  private:
   const int ordinal_;
-  std::mutex mutex_;
-  CUctx_st* context_ = nullptr;
+  Mutex mutex_;
+  CUctx_st* context_ LOWTIDE_GUARDED_BY(mutex_) = nullptr;
 };
 
 // While this lives the thread is in the device's context, whatever it had before, and may make the calls that

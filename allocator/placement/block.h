@@ -13,20 +13,17 @@ struct Lane;
 inline constexpr size_t kAlignment = 512;
 
 enum class BlockState : uint8_t {
-  kVacant,    // addresses with no memory behind them
+  kVacant,    // no block may lie here: there is no memory, or only the margin before a gap
   kFree,      // backed, and pooled for its lane's stream
   kLive,      // the program has it
   kDeferred,  // freed, but another stream may still use it
 };
 
-struct Block {
-  Address address = Address::kNull;
-  size_t size = 0;
+struct Block : TaggedBlock {
   Block* previous = nullptr;  // neighbours by address; null at a region's ends
   Block* next = nullptr;
   Lane* lane = nullptr;  // null while vacant
   Epoch freed_in = Epoch::kNeverUsed;
-  uint64_t serial = 0;  // while live: the higher, the younger
 
   // Links in a SizeTree, while free or vacant.
   Block* parent = nullptr;
@@ -36,7 +33,6 @@ struct Block {
   // While live or deferred. Placement reads none of these.
   Block* next_in_bucket = nullptr;
   size_t requested = 0;
-  Tag tag;
   bool used_by_other_streams = false;
 
   BlockState state = BlockState::kVacant;
@@ -45,5 +41,7 @@ struct Block {
   Address end() const { return address + size; }
   Span span() const { return {address, size}; }
 };
+
+inline bool is_vacant(const Block* block) { return block != nullptr && block->state == BlockState::kVacant; }
 
 }  // namespace lowtide

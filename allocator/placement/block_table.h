@@ -3,23 +3,21 @@
 #include <utility>
 #include <vector>
 
+#include "base/failures.h"
 #include "placement/block.h"
 
 namespace lowtide {
 
-// Finds a block by its address, which is all that a free is given. Chained through the blocks themselves.
+// Finds a live block by its address, which is all that a free is given. Chained through the blocks
+// themselves.
 class BlockTable {
  public:
-  // After this, one insert() cannot fail.
-  void reserve_one() {
-    if (2 * count_ >= buckets_.size()) [[unlikely]] {
+  // If the host has no memory for more buckets, chains only grow longer.
+  void insert(Block* block) noexcept {
+    if (2 * ++count_ > buckets_.size()) [[unlikely]] {
       grow();
     }
-  }
-
-  void insert(Block* block) noexcept {
     link(block);
-    ++count_;
   }
 
   Block* find(Address address) const noexcept {
@@ -54,8 +52,9 @@ class BlockTable {
     block->next_in_bucket = std::exchange(buckets_[bucket_of(block->address)], block);
   }
 
-  [[gnu::noinline]] void grow() {
-    const std::vector<Block*> old = std::exchange(buckets_, std::vector<Block*>(2 * buckets_.size()));
+  [[gnu::noinline]] void grow() noexcept {
+    std::vector<Block*> old;
+    if (!succeeds([&] { old = std::exchange(buckets_, std::vector<Block*>(2 * buckets_.size())); })) return;
     --shift_;
     for (Block* chain : old) {
       while (chain != nullptr) link(std::exchange(chain, chain->next_in_bucket));

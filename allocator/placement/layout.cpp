@@ -7,8 +7,8 @@
 namespace lowtide {
 
 Layout::~Layout() {
-  for (auto [begin, block] : regions_) {
-    while (block != nullptr) store_.recycle(std::exchange(block, block->next));
+  for (auto& [begin, region] : regions_) {
+    for (Block* block = region.first; block != nullptr;) store_.recycle(std::exchange(block, block->next));
   }
 }
 
@@ -24,17 +24,15 @@ void Layout::drop_unused_lanes() {
 
 Block* Layout::add_region(Span span, StreamId first_user) {
   store_.reserve(1);
-  extents_[span.begin] = {span, first_user};
-  Block*& first = regions_[span.begin];
-  first = store_.make();
-  *first = {.address = span.begin, .size = span.size};
+  Block* first = store_.make();
+  regions_[span.begin] = {span, first, first_user};
+  *first = {{span.begin, span.size}};
   pool(first);
   return first;
 }
 
 void Layout::remove_region(Address begin) {
-  Block* block = regions_.extract(begin).mapped();
-  extents_.erase(begin);
+  Block* block = regions_.extract(begin).mapped().first;
   LOWTIDE_CHECK(block->state == BlockState::kVacant && block->next == nullptr);
   unpool(block);
   store_.recycle(block);
@@ -64,7 +62,7 @@ Block* Layout::hand_over(Block* near, Span free, Lane& lane) {
 
 Block* Layout::block_at(Address address) const {
   const auto above = regions_.upper_bound(address);
-  Block* block = above != regions_.begin() ? std::prev(above)->second : nullptr;
+  Block* block = above != regions_.begin() ? std::prev(above)->second.first : nullptr;
   while (block != nullptr && block->end() <= address) block = block->next;
   return block;
 }
@@ -74,27 +72,6 @@ bool Layout::backs(Span span) const {
   while (block != nullptr && block->state != BlockState::kVacant && block->end() < span.end())
     block = block->next;
   return block != nullptr && block->state != BlockState::kVacant;
-}
-
-void Layout::adopt(Lane& lane, Epoch safe, size_t at_least) noexcept {
-  for (auto& [stream, other] : lanes_) transfer(other, lane, safe, at_least, kUnlimited);
-}
-
-void Layout::adopt_slivers(Lane& lane, Epoch safe, size_t under) noexcept {
-  for (auto& [stream, other] : lanes_) {
-    if (other.blocks_out == 0) transfer(other, lane, safe, 0, under);
-  }
-}
-
-void Layout::transfer(Lane& from, Lane& to, Epoch safe, size_t at_least, size_t under) noexcept {
-  if (&from == &to) return;
-  for (Block* following = from.free.best_fit(at_least); following != nullptr && following->size < under;) {
-    Block* hole = std::exchange(following, from.free.after(following));
-    if (hole->freed_in > safe) continue;
-    from.free.erase(hole);
-    hole->lane = &to;
-    to.free.insert(merged(hole));
-  }
 }
 
 // Makes the span one unpooled block. What is left at either end stays as it was.
@@ -132,9 +109,9 @@ Block* Layout::relabel(Block* block, BlockState state, Lane* lane) noexcept {
 void Layout::check_invariants() const {
   size_t idle = 0;
   std::unordered_map<const Lane*, size_t> blocks_out;
-  for (const auto& [begin, first] : regions_) {
-    LOWTIDE_CHECK(first->address == begin && first->previous == nullptr);
-    for (const Block* block = first; block != nullptr; block = block->next) {
+  for (const auto& [begin, region] : regions_) {
+    LOWTIDE_CHECK(region.first->address == begin && region.first->previous == nullptr);
+    for (const Block* block = region.first; block != nullptr; block = block->next) {
       LOWTIDE_CHECK(block->size > 0 && block->size % kAlignment == 0);
       LOWTIDE_CHECK((block->lane == nullptr) == (block->state == BlockState::kVacant));
       if (block->next != nullptr) {
@@ -151,10 +128,8 @@ void Layout::check_invariants() const {
   }
 
   size_t pooled = 0;
-  for_each_vacancy([&](const Block* block) {
+  for (const Block* block = vacancies_.largest(); block != nullptr; block = SizeTree::before(block), ++pooled)
     LOWTIDE_CHECK_OP(block->state, ==, BlockState::kVacant);
-    ++pooled;
-  });
   for (const auto& [stream, lane] : lanes_) {
     LOWTIDE_CHECK_OP(lane.blocks_out, ==, blocks_out[&lane]);
     for (const Block* block = lane.free.best_fit(0); block != nullptr;

@@ -21,7 +21,14 @@ struct Lane {
   Layout& layout;
   const StreamId stream;
   size_t blocks_out = 0;  // live or deferred
+  size_t keeps = 0;       // free bytes that other lanes do not adopt
   SizeClasses free;
+};
+
+struct Region {
+  Span span;
+  Block* first;
+  StreamId first_user;
 };
 
 class Layout {
@@ -39,26 +46,28 @@ class Layout {
     return *recent_lane_;
   }
 
-  // A hit: the best fit among the lane's free blocks, or null. The free tail of a region is used last, since
-  // it alone can grow in place: a small block put there strands it, and the next large one must move chunks.
-  Block* take(Lane& lane, size_t size) {
+  // A hit: the best fit among the lane's free blocks, or null. A hole that ends at a vacancy counts as if it
+  // took that in, since it can grow in place. So the tail of a region is used last.
+  static Block* best_fit(const Lane& lane, size_t size) {
     Block* block = lane.free.best_fit(size);
-    if (block == nullptr) return nullptr;
-    if (is_tail(*block)) {
-      if (Block* other = lane.free.after(block)) block = other;
+    while (block != nullptr && is_vacant(block->next)) {
+      Block* other = lane.free.after(block);
+      if (other == nullptr || reach(*other) >= reach(*block)) break;
+      block = other;
     }
-    store_.reserve(1);
-    lane.free.erase(block);
-    if (block->size > size) {
-      if (size >= kTwoEndedFrom && serial_of(block->next) < serial_of(block->previous)) {
-        Block* rest = std::exchange(block, split(block, block->size - size));
-        lane.free.insert(rest);
-      } else {
-        lane.free.insert(split(block, size));
-      }
-    }
-    hand_out(block, lane);
     return block;
+  }
+
+  static bool is_tail(const Block& hole) { return is_vacant(hole.next) && hole.next->next == nullptr; }
+
+  // Makes the start of a hole a live block.
+  Block* take(Block* hole, size_t size) {
+    store_.reserve(1);
+    Lane& lane = *hole->lane;
+    lane.free.erase(hole);
+    if (hole->size > size) lane.free.insert(split(hole, size));
+    hand_out(hole, lane);
+    return hole;
   }
 
   // Pools a live or deferred block, merged with the free neighbours of its lane.
@@ -71,11 +80,7 @@ class Layout {
 
   // Adds vacant addresses, and returns them as one block. Blocks of different regions never merge.
   Block* add_region(Span span, StreamId first_user = StreamId::kDefault);
-  // Of the region that an address is in.
-  Span region_of(Address address) const { return std::prev(extents_.upper_bound(address))->second.span; }
-  StreamId first_user_of(Address address) const {
-    return std::prev(extents_.upper_bound(address))->second.first_user;
-  }
+  const Region& region_of(Address address) const { return std::prev(regions_.upper_bound(address))->second; }
   // The region must be one vacant block.
   void remove_region(Address begin);
 
@@ -90,33 +95,14 @@ class Layout {
   // After this, one such change cannot fail. Call it before a driver call that the change must mirror.
   void prepare_change() { store_.reserve(2); }
 
-  // Gives the lane all other lanes' holes of at least this size that were freed by `safe`.
-  void adopt(Lane& lane, Epoch safe, size_t at_least) noexcept;
-  // The same for holes under this size, of lanes with no block out. Such a stream may have been destroyed,
-  // and its slivers, which no search starts from, would pile up for good.
-  void adopt_slivers(Lane& lane, Epoch safe, size_t under) noexcept;
-
   void drop_unused_lanes();
-
-  template <class Visit>
-  void for_each_vacancy(const Visit& visit) const {
-    for (Block* block = vacancies_.at_least(0); block != nullptr; block = SizeTree::after(block))
-      visit(block);
-  }
-
-  template <class Visit>
-  void for_each_free(size_t at_least, const Visit& visit) const {
-    for (const auto& [stream, lane] : lanes_) {
-      for (Block* block = lane.free.best_fit(at_least); block != nullptr; block = lane.free.after(block)) {
-        visit(block);
-      }
-    }
-  }
+  const std::unordered_map<StreamId, Lane>& lanes() const { return lanes_; }
+  const SizeTree& vacancies() const { return vacancies_; }
 
   template <class Visit>
   void for_each_block(const Visit& visit) const {
-    for (const auto& [begin, first] : regions_) {
-      for (Block* block = first; block != nullptr; block = block->next) visit(block);
+    for (const auto& [begin, region] : regions_) {
+      for (Block* block = region.first; block != nullptr; block = block->next) visit(block);
     }
   }
 
@@ -124,35 +110,16 @@ class Layout {
   Block* block_at(Address address) const;
   bool backs(Span span) const;
 
-  // Each region's first block, in address order.
-  const std::map<Address, Block*>& regions() const { return regions_; }
-
   void check_invariants() const;
 
  private:
-  struct Extent {
-    Span span;
-    StreamId first_user;
-  };
-
-  // A block of this size goes at the end of its hole that has the older neighbour. The younger one is often
-  // the input that it replaces, and when that is freed it joins the rest of the hole instead of being walled
-  // in. For smaller blocks this was measured to lose: they pack best from one end.
-  static constexpr size_t kTwoEndedFrom = 64 * kMiB;
-
-  static bool is_tail(const Block& block) {
-    return block.next != nullptr && block.next->next == nullptr && block.next->state == BlockState::kVacant;
-  }
+  static size_t reach(const Block& hole) { return hole.size + (is_vacant(hole.next) ? hole.next->size : 0); }
   static bool can_merge(const Block& block, const Block* neighbour) {
     return neighbour != nullptr && neighbour->state == block.state && neighbour->lane == block.lane;
   }
-  static uint64_t serial_of(const Block* block) {
-    return block != nullptr && block->state == BlockState::kLive ? block->serial : 0;
-  }
-  void hand_out(Block* block, Lane& lane) noexcept {
+  static void hand_out(Block* block, Lane& lane) noexcept {
     block->state = BlockState::kLive;
     block->lane = &lane;
-    block->serial = ++last_serial_;
     ++lane.blocks_out;
   }
 
@@ -205,16 +172,13 @@ class Layout {
 
   Block* isolate(Block* near, Span span, BlockState expected);
   Block* relabel(Block* block, BlockState state, Lane* lane) noexcept;
-  void transfer(Lane& from, Lane& to, Epoch safe, size_t at_least, size_t under) noexcept;
   Lane& find_or_add_lane(StreamId stream);
 
   BlockStore& store_;
   Lane* recent_lane_ = nullptr;
-  uint64_t last_serial_ = 0;
   std::unordered_map<StreamId, Lane> lanes_;
   SizeTree vacancies_;
-  std::map<Address, Block*> regions_;
-  std::map<Address, Extent> extents_;
+  std::map<Address, Region> regions_;
 };
 
 }  // namespace lowtide

@@ -5,120 +5,132 @@
 namespace lowtide {
 namespace {
 
-using Run = std::vector<Block*>;
+// How many vacancies, and holes of each lane, a search starts from. Training loops have fewer.
+constexpr size_t kCandidates = 64;
+// A new vacancy strands part of a chunk on each side at every later peak, so it must yield this many.
+constexpr size_t kWorthACut = 3;
 
-// Visits each longest run of adjacent blocks that `joins` accepts, if it has a vacancy or a sizeable hole.
-template <class Joins, class Visit>
-void for_each_run(const Layout& layout, const Search& search, const Joins& joins, const Visit& visit) {
-  const size_t sizeable = search.thorough ? 0 : search.chunk_size / 8;
-  Run run;
-  const auto start_from = [&](Block* seed) {
-    if (!joins(*seed)) return;
-    Block* first = seed;
-    while (first->previous != nullptr && joins(*first->previous)) {
-      first = first->previous;
-      if (first->size >= sizeable) return;  // the run is that block's to visit
+struct Run {
+  Block* first;
+  Block* last;
+
+  Span span() const { return between(first->address, last->end()); }
+};
+
+// The longest runs of adjacent blocks that `joins` accepts, around the `count` largest vacancies and holes.
+template <class Joins>
+std::map<Address, Run> find_runs(const Layout& layout, const Search& search, size_t count, size_t least_hole,
+                                 const Joins& joins) {
+  std::map<Address, Run> runs;
+  const auto start_from = [&](Block* seed, size_t least, const auto& before) {
+    for (size_t seen = 0; seed != nullptr; seed = before(seed), ++seen) {
+      if (!search.thorough && (seen == count || seed->size < least)) return;
+      const auto above = runs.upper_bound(seed->address);
+      if (!joins(*seed) || (above != runs.begin() && std::prev(above)->second.span().contains(seed->address)))
+        continue;
+      Run run{seed, seed};
+      while (run.first->previous != nullptr && joins(*run.first->previous)) run.first = run.first->previous;
+      while (run.last->next != nullptr && joins(*run.last->next)) run.last = run.last->next;
+      runs.emplace_hint(above, run.first->address, run);
     }
-    run.clear();
-    for (Block* block = first; block != nullptr && joins(*block); block = block->next) run.push_back(block);
-    visit(run);
   };
-  layout.for_each_vacancy(start_from);
-  layout.for_each_free(sizeable, start_from);
+  start_from(layout.vacancies().largest(), 0, SizeTree::before);
+  for (const auto& entry : layout.lanes()) {
+    const SizeClasses& holes = entry.second.free;
+    start_from(holes.largest(), least_hole, [&](const Block* hole) { return holes.before(hole); });
+  }
+  return runs;
 }
 
-Span span_of(const Run& run) { return between(run.front()->address, run.back()->end()); }
-
-bool is_idle(const Block& block, Epoch safe) {
-  return block.state == BlockState::kFree && block.freed_in <= safe;
+bool is_idle(const Block& block, const Search& search) {
+  return block.state == BlockState::kFree && block.freed_in <= search.safe &&
+         (search.anchored == nullptr || !search.anchored->contains(block.lane->stream));
 }
 
-bool is_usable(const Block& block, const Lane& lane, Epoch safe) {
-  return block.state == BlockState::kVacant || is_idle(block, safe) ||
+bool is_usable(const Block& block, const Lane& lane, const Search& search) {
+  return is_vacant(&block) || is_idle(block, search) ||
          (block.state == BlockState::kFree && block.lane == &lane);
 }
 
-// Answers how many bytes of a run are vacant within any span.
-class Vacancy {
- public:
-  explicit Vacancy(const Run& run) : run_(run), before_(run.size()) {
-    for (size_t i = 1; i < run.size(); ++i)
-      before_[i] = before_[i - 1] + vacant_up_to(*run[i - 1], run[i]->address);
+// Nothing if the span, which begins in `first`, and its margin do not fit there.
+std::optional<Site> site_from(Block* first, const Lane& lane, Grain grain, Span span, const Search& search) {
+  Site site{{first->previous != nullptr ? first->previous : first, span}};
+  for (const Block* block = first; block != nullptr && is_usable(*block, lane, search); block = block->next) {
+    if (is_vacant(block)) site.needed += grain.unmapped(*block, grain.chunks_under(span)).size;
+    if (block->end() >= span.end() + (block->next == nullptr ? grain.margin : 0)) return site;
   }
+  return std::nullopt;
+}
 
-  size_t within(Span span) const { return below(span.end()) - below(span.begin); }
-
- private:
-  static size_t vacant_up_to(const Block& block, Address end) {
-    return block.state == BlockState::kVacant ? std::min(end, block.end()) - block.address : 0;
-  }
-
-  size_t below(Address end) const {
-    const auto above = std::partition_point(run_.begin(), run_.end(),
-                                            [&](const Block* block) { return block->address < end; });
-    if (above == run_.begin()) return 0;
-    const auto last = static_cast<size_t>(above - run_.begin()) - 1;
-    return before_[last] + vacant_up_to(*run_[last], end);
-  }
-
-  const Run& run_;
-  std::vector<size_t> before_;
-};
+// The whole chunks of an idle run, but for the margin of what comes before it. A plain segment goes whole.
+Span memory_of(const Run& run, Grain grain) {
+  const Span span = run.span();
+  const Block* before = run.first->previous;
+  if (grain.chunk == 0) return before == nullptr && run.last->next == nullptr ? span : Span{};
+  return inner(between(span.begin + (before == nullptr || is_vacant(before) ? 0 : grain.margin),
+                       span.end() + (is_vacant(run.last->next) ? grain.margin : 0)),
+               grain.chunk);
+}
 
 }  // namespace
 
-size_t total_size(const std::vector<Place>& places) {
+size_t total_size(const std::vector<Idle>& idle) {
   size_t total = 0;
-  for (const Place& place : places) total += place.span.size;
+  for (const Idle& each : idle) total += each.memory.size;
   return total;
 }
 
-std::optional<Site> find_site(const Layout& layout, const Lane& lane, size_t size, const Search& search) {
-  const auto usable = [&](const Block& block) { return is_usable(block, lane, search.safe); };
-  std::optional<Site> best;
-  for_each_run(layout, search, usable, [&](const Run& run) {
-    const Span whole = span_of(run);
-    if (whole.size < size || (search.own_regions_only && layout.first_user_of(whole.begin) != lane.stream))
-      return;
-    const Vacancy vacancy(run);
-    Block* outside = run.front()->previous != nullptr ? run.front()->previous : run.front();
-    const auto consider = [&](Address begin) {
-      const Site site{{outside, {begin, size}}, vacancy.within(outer({begin, size}, search.chunk_size))};
-      if (!best ||
-          std::pair(site.vacant_bytes, begin) < std::pair(best->vacant_bytes, best->place.span.begin))
-        best = site;
-    };
-    // Sliding a window changes its cost steadily between block edges, so the best one touches an edge.
-    for (const Block* block : run) {
-      if (whole.end() - block->address >= size) consider(block->address);
-      if (block->end() - whole.begin >= size) consider(block->end() - size);
+void adopt(Lane& lane, const Search& search) {
+  for (const auto& [stream, other] : lane.layout.lanes()) {
+    size_t spare = &other != &lane ? minus_or_zero(other.free.bytes(), other.keeps) : 0;
+    Block* following = other.free.largest();
+    for (size_t seen = 0; following != nullptr && spare > 0 && seen < kCandidates; ++seen) {
+      Block* hole = std::exchange(following, other.free.before(following));
+      const size_t size = std::min(hole->size, spare);
+      spare -= size;
+      if (is_idle(*hole, search)) lane.layout.hand_over(hole, {hole->end() - size, size}, lane);
     }
-  });
+  }
+}
+
+std::optional<Site> find_site(const Lane& lane, Grain grain, size_t size, const Search& search) {
+  const auto usable = [&](const Block& block) { return is_usable(block, lane, search); };
+  std::optional<Site> best;
+  for (const auto& [begin, run] :
+       find_runs(lane.layout, search, kCandidates, std::min(size, grain.chunk / 2), usable)) {
+    if (search.own_regions_only && lane.layout.region_of(begin).first_user != lane.stream) continue;
+    const std::optional<Site> site = site_from(run.first, lane, grain, {begin, size}, search);
+    if (site && (!best || site->needed < best->needed)) best = site;
+  }
   return best;
 }
 
-std::optional<Site> site_at(const Layout& layout, const Lane& lane, Span span, const Search& search) {
-  Run run;
-  for (Block* block = layout.block_at(span.begin); block != nullptr && block->address < span.end();
-       block = block->next) {
-    if (!is_usable(*block, lane, search.safe)) return std::nullopt;
-    run.push_back(block);
-  }
-  if (run.empty() || run.back()->end() < span.end()) return std::nullopt;
-  Block* first_of_region = std::prev(layout.regions().upper_bound(span.begin))->second;
-  return Site{{first_of_region, span}, Vacancy(run).within(outer(span, search.chunk_size))};
+std::optional<Site> site_at(const Lane& lane, Grain grain, Span span, const Search& search) {
+  Block* first = lane.layout.block_at(span.begin);
+  std::optional<Site> site = first != nullptr ? site_from(first, lane, grain, span, search) : std::nullopt;
+  if (site) site->place.near = lane.layout.region_of(span.begin).first;
+  return site;
 }
 
-std::vector<Place> find_idle_runs(const Layout& layout, const Search& search) {
-  std::vector<Place> runs;
-  for_each_run(
-      layout, search, [&](const Block& block) { return is_idle(block, search.safe); },
-      [&](const Run& run) {
-        runs.push_back({run.front(), span_of(run)});
-      });
-  std::sort(runs.begin(), runs.end(),
-            [](const Place& a, const Place& b) { return a.span.begin < b.span.begin; });
-  return runs;
+std::vector<Idle> find_idle(const Layout& layout, Grain grain, size_t wanted, const Search& search,
+                            Span except) {
+  std::vector<Idle> found;
+  if (wanted == 0) return found;
+  const std::map<Address, Run> runs =
+      find_runs(layout, search, kCandidates + wanted / std::max(grain.chunk, kMiB), grain.chunk / 2,
+                [&](const Block& block) { return is_idle(block, search); });
+  for (auto run = runs.rbegin(); run != runs.rend() && wanted > 0; ++run) {
+    Span memory = memory_of(run->second, grain);
+    if (common(memory, except).size != 0) memory = between(except.end(), memory.end());
+    const bool cuts = !is_vacant(run->second.first->previous) && !is_vacant(run->second.last->next);
+    if (memory.size == 0 || (cuts && !search.thorough && memory.size < kWorthACut * grain.chunk)) continue;
+    if (grain.chunk != 0 && memory.size > wanted)
+      memory = between(round_down(memory.end() - wanted, grain.chunk), memory.end());
+    const Span with_margin = between(memory.begin - grain.margin, memory.end());
+    found.push_back({{run->second.first, common(with_margin, run->second.span())}, memory});
+    wanted = minus_or_zero(wanted, memory.size);
+  }
+  return found;
 }
 
 }  // namespace lowtide

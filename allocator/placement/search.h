@@ -1,19 +1,33 @@
-// The searches of a miss. They start from the larger holes, so their cost follows the number of those and not
+// The searches of a miss. They start from the largest few holes and vacancies, so their cost does not follow
 // the number of blocks.
 #pragma once
 
 #include <optional>
+#include <set>
 #include <vector>
 
 #include "placement/layout.h"
 
 namespace lowtide {
 
+// How memory lies behind a layout. A run of mapped chunks ends with a margin that no block may have. The
+// layout counts it to the vacancy that follows, so a hit need know nothing of it.
+struct Grain {
+  size_t chunk = 0;  // zero where each region is one plain segment
+  size_t margin = 0;
+
+  Span chunks_under(Span block) const { return outer({block.begin, block.size + margin}, chunk); }
+  // The part of `chunks` that a vacancy leaves unmapped.
+  Span unmapped(const Block& vacancy, Span chunks) const {
+    return common(between(round_up(vacancy.address, chunk), vacancy.end()), chunks);
+  }
+};
+
 struct Search {
-  size_t chunk_size = 0;
   Epoch safe = Epoch::kNeverUsed;  // blocks freed by then may be given to any stream, or unmapped
-  bool thorough = false;           // start from every hole, however small
-  bool own_regions_only = false;   // a site must be in a region that its stream began
+  const std::multiset<StreamId>* anchored = nullptr;  // but not those of these streams
+  bool thorough = false;                              // start from every hole, and spare every chunk
+  bool own_regions_only = false;                      // a site must be in a region that its stream began
 };
 
 // A span, and a block at or before it from which Layout can walk to it.
@@ -22,22 +36,31 @@ struct Place {
   Span span;
 };
 
-size_t total_size(const std::vector<Place>& places);
-
 struct Site {
   Place place;  // its block lies outside the run, so it outlasts the fills and vacates that prepare the site
-  size_t vacant_bytes = 0;  // in the whole chunks that it touches
+  size_t needed = 0;  // bytes of memory to add
 };
 
-// The addresses for `size` bytes on a lane that need the fewest new chunks. Of equals it takes the lowest,
-// which are those already used: otherwise the range would creep without end.
-std::optional<Site> find_site(const Layout& layout, const Lane& lane, size_t size, const Search& search);
+// Whole chunks that nothing uses, and the free addresses that become vacant when they go.
+struct Idle {
+  Place place;
+  Span memory;
+};
 
+size_t total_size(const std::vector<Idle>& idle);
+
+// Gives a lane the safe holes of the others, less what each keeps. Together they merge.
+void adopt(Lane& lane, const Search& search);
+
+// Of the runs that a lane may use, the one whose start needs the least memory for `size` bytes. Of equals it
+// takes the lowest, which are those already used: otherwise the range would creep without end.
+std::optional<Site> find_site(const Lane& lane, Grain grain, size_t size, const Search& search);
 // The site at exactly these addresses, if the lane may have them.
-std::optional<Site> site_at(const Layout& layout, const Lane& lane, Span span, const Search& search);
+std::optional<Site> site_at(const Lane& lane, Grain grain, Span span, const Search& search);
 
-// The runs of memory that nothing uses, whatever their lanes, in address order. Vacating merges
-// blocks downwards, so the places stay valid only if they are used from the highest down.
-std::vector<Place> find_idle_runs(const Layout& layout, const Search& search);
+// Enough to cover `wanted`, or all there is, outside a site's chunks. It comes from the top, which keeps the
+// low addresses in one piece. Vacating merges blocks downwards, so it must be used in this order.
+std::vector<Idle> find_idle(const Layout& layout, Grain grain, size_t wanted, const Search& search,
+                            Span except = {});
 
 }  // namespace lowtide

@@ -43,20 +43,28 @@ class SizeTree {
     return found;
   }
 
-  static Block* after(const Block* block) noexcept {
-    if (Block* below = block->larger) {
-      while (below->smaller != nullptr) below = below->smaller;
-      return below;
-    }
-    while (block->parent != nullptr && block->parent->larger == block) block = block->parent;
-    return block->parent;
-  }
+  Block* largest() const noexcept { return outermost<&Block::larger>(root_); }
+  static Block* after(const Block* block) noexcept { return step<&Block::larger, &Block::smaller>(block); }
+  static Block* before(const Block* block) noexcept { return step<&Block::smaller, &Block::larger>(block); }
 
   static bool precedes(const Block& a, const Block& b) {
     return a.size != b.size ? a.size < b.size : a.address < b.address;
   }
 
  private:
+  template <Block* Block::*kSide>
+  static Block* outermost(Block* block) noexcept {
+    while (block != nullptr && block->*kSide != nullptr) block = block->*kSide;
+    return block;
+  }
+
+  template <Block* Block::*kOnwards, Block* Block::*kBack>
+  static Block* step(const Block* block) noexcept {
+    if (block->*kOnwards != nullptr) return outermost<kBack>(block->*kOnwards);
+    while (block->parent != nullptr && block->parent->*kOnwards == block) block = block->parent;
+    return block->parent;
+  }
+
   static uint64_t priority(const Block& block) {
     const uint64_t mixed = bits(block.address) * 0x9e3779b97f4a7c15;
     return (mixed ^ (mixed >> 32)) * 0xd6e8feb86659fd93;

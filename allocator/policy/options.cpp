@@ -51,6 +51,7 @@ constexpr std::array kOptions = {
            }},
     Option{"tagging",
            [](Options& options, std::string_view value) { options.tagging = parse_switch(value); }},
+    Option{"log", [](Options& options, std::string_view value) { options.log = parse_switch(value); }},
     Option{"record",
            [](Options& options, std::string_view value) {
              if (trimmed(value).empty()) throw Error("expected a folder, or none");

@@ -22,9 +22,10 @@ std::string_view name_of(Mode mode);
 struct Options {
   Mode mode = Mode::kMoving;
   std::optional<Quantity> limit;        // for each device; a share is of the card
-  std::optional<Quantity> headroom;     // above the live peak; unset, the governor chooses
+  std::optional<Quantity> headroom;     // above the live peak; unset, it is bought as needed
   std::optional<double> release_after;  // seconds
   bool tagging = true;
+  bool log = false;
   std::string record;  // a folder, which the Python package writes in
   bool required = true;
 

@@ -1,9 +1,7 @@
-// How much memory a device may hold before it moves idle chunks instead of creating more.
+// How much memory a device may hold before it reclaims idle chunks instead of creating more.
 #pragma once
 
-#include <algorithm>
 #include <array>
-#include <cstdint>
 #include <optional>
 
 #include "policy/quantity.h"
@@ -11,96 +9,71 @@
 
 namespace lowtide {
 
-// The watermark is the peak of live bytes plus a little. Its governor buys time with memory while the card
-// has room, because steady training must neither call the driver nor wait:
-//  - Where moves keep recurring, it adds what they lacked, up to a cap that rises in steps if they go on.
-//  - Where waits keep recurring, it grows instead, with no cap: streams that overlap, such as FSDP's
-//    all-gathers, would otherwise be made to take turns.
-// A headroom given by the user is fixed, and turns the governor off.
+// The watermark is the peak of live bytes plus headroom. Reclaiming is rent, paid in time; headroom is
+// bought, with memory. Rent adds up to a debt, which drains as the program gets on, so only rent that recurs
+// buys anything. At the default prices, a program that moves the same 200 MiB twice in each step owes 3.5 ms
+// a step with its waits. The 200 MiB cost 36 ms, so it has them after eleven steps, and then moves nothing.
+//
+// A headroom given by the user is fixed: nothing is bought.
 class Watermark {
  public:
-  Watermark(const Tuning& tuning, std::optional<Quantity> headroom)
-      : tuning_(tuning), fixed_headroom_(headroom) {}
+  Watermark(const Tuning& tuning, std::optional<Quantity> headroom) : tuning_(tuning), fixed_(headroom) {}
 
   void on_allocate(size_t bytes) {
-    ++clock_;
+    allocated_ += bytes;
     live_ += bytes;
-    tick_peak_ = std::max(tick_peak_, live_);
+    peak_ = std::max(peak_, live_);
   }
   void on_free(size_t bytes) { live_ -= bytes; }
 
-  uint64_t clock() const { return clock_; }
-  size_t live() const { return live_; }
-  size_t peak_with(size_t request) const { return std::max({earlier_peak_, tick_peak_, live_ + request}); }
+  // However small the peak, it ends somewhere in a large chunk and in a small one.
+  void set_large_chunk(size_t bytes) { least_headroom_ = bytes + kPage; }
 
-  // Call first on every miss.
-  void on_miss(size_t request);
-
-  // The watermark once `request` is live too: as designed, and with what the governor has added.
-  size_t base_level(size_t request = 0) const;
+  // The watermark once `request` is live too: without what was bought, and with it.
+  size_t base_level(size_t request) const;
   size_t level(size_t request = 0) const;
 
-  // A hole smaller than least_donor() keeps its chunks, unless the device would then hold more than
-  // ceiling().
-  size_t least_donor(size_t request) const;
-  size_t ceiling(size_t request) const;
-
-  // A miss needs `shortfall` bytes more than the level allows. True if that raised the level.
-  bool on_shortfall(size_t request, size_t shortfall);
-
-  // Whether a miss has had to grow instead of waiting, which is the mark of streams that overlap.
-  bool streams_overlap() const { return governor_.added_for_waits > 0; }
-  bool should_wait() const;
-  void on_wait();
-  void on_growth_instead_of_wait(size_t bytes) { governor_.added_for_waits += bytes; }
-
-  // What growth above the base level must leave free on a card of this size.
-  size_t spared(size_t card) const {
-    return std::min(share_of(card, tuning_.spared_share), tuning_.most_spared);
+  void pay_rent(double microseconds);
+  bool can_buy(size_t bytes) const {
+    return !fixed_ && account().debt >= static_cast<double>(tuning_.prices.wait) + price(bytes);
   }
+  // Pays for `bytes`, and raises the watermark to what is now held.
+  void buy(size_t bytes, size_t reserved, size_t request);
 
-  // For release_after: forgets peaks older than a period of kTicks, and says what is still needed.
+  // Starts the peak again from what is live. The account stays, or a program that empties the cache in every
+  // step would pay the same rent in every step.
+  void forget_peak();
+
+  // For release_after: forgets peaks older than a period of kTicks. True if the whole period was idle.
   static constexpr size_t kTicks = 4;
-  struct Need {
-    size_t bytes;
-    bool is_idle;  // nothing was allocated in the whole period
-  };
-  Need tick();
-
-  // The past no longer predicts the future: start again from what is live.
-  void reset();
+  bool tick();
 
  private:
-  struct SpanOfTime {
-    bool had_shortfall = false;
-    size_t waits = 0;
+  struct Account {
+    double debt = 0;
+    size_t headroom = 0;  // bought
+    size_t highest_peak = 0;
+    uint64_t allocated = 0;
   };
   struct Tick {
     size_t peak = 0;
-    uint64_t clock = 0;
-  };
-  struct Governor {
-    size_t regime_peak = 0;
-    size_t added_for_moves = 0;
-    size_t added_for_waits = 0;
-    size_t shortfalls_at_cap = 0;  // in a row
-    uint64_t lifts = 0;
-    std::array<SpanOfTime, 16> recent{};
+    uint64_t allocated = 0;
   };
 
-  size_t most_added_for_moves(size_t request) const;
-  bool shortfalls_recur() const;
-  SpanOfTime& current_span() { return governor_.recent[span_number_ % governor_.recent.size()]; }
+  size_t peak_with(size_t request) const { return std::max({earlier_peak_, peak_, live_ + request}); }
+  double price(size_t bytes) const { return tuning_.price_of_mib * static_cast<double>(bytes) / kMiB; }
+  // Brought up to date here, so that a hit need not do it.
+  Account account(size_t request = 0) const;
 
   size_t live_ = 0;
-  size_t tick_peak_ = 0;     // since the last tick, if there are any
+  size_t peak_ = 0;          // since the last tick, if there are any
   size_t earlier_peak_ = 0;  // of the period before that
-  uint64_t clock_ = 0;
-  uint64_t span_number_ = 0;
+  uint64_t allocated_ = 0;
   std::array<Tick, kTicks> ticks_{};  // newest first
-  Governor governor_;
+  size_t least_headroom_ = 0;
+  Account account_;
   const Tuning tuning_;
-  const std::optional<Quantity> fixed_headroom_;
+  const std::optional<Quantity> fixed_;
 };
 
 }  // namespace lowtide

@@ -8,7 +8,7 @@
 namespace lowtide::sharing {
 namespace {
 
-// The sender answers under its device's lock, which it may hold while it waits for long kernels.
+// The sender may be starved of the processor, or short of descriptors for a while.
 constexpr std::chrono::seconds kPatience{120};
 constexpr std::chrono::milliseconds kPauseBeforeRetry{10};
 constexpr int kMostTries = 500;
@@ -54,7 +54,7 @@ std::optional<Batch> ask(const Question& question) {
   Batch batch{.chunks = answer.chunks};
   auto next = attached.begin();
   for (size_t index = 0; index < kBatch; ++index) {
-    if (question.wanted[index] == 0 || answer.chunks[index].size == 0) continue;
+    if (question.wanted[index] == 0) continue;
     if (next == attached.end()) refuse(sender, "the tensor's handle does not match its memory.");
     batch.descriptors[index] = std::move(*next++);
   }

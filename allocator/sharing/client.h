@@ -7,7 +7,7 @@
 namespace lowtide::sharing {
 
 struct Batch {
-  std::array<Listing, kBatch> chunks{};
+  std::array<driver::Chunk, kBatch> chunks{};
   std::array<Descriptor, kBatch> descriptors;  // for the wanted chunks
 };
 

@@ -27,7 +27,7 @@ Mirror::Mirror(const Ticket& ticket)
       local_(reserve(ticket.region.size)) {}
 
 Mirror::~Mirror() {
-  insist([&] { driver::free_addresses(local_); });
+  try_twice([&] { driver::free_addresses(local_); });
 }
 
 bool Mirror::reflects(const Ticket& ticket) const {
@@ -37,7 +37,7 @@ bool Mirror::reflects(const Ticket& ticket) const {
 void Mirror::open_to(driver::Gpu& reader) {
   if (std::find(readers_.begin(), readers_.end(), &reader) != readers_.end()) return;
   for (const auto& [there, slot] : slots_)
-    require_room(driver::grant_access(here({there, slot.listing.size}), reader.ordinal()));
+    require_room(driver::grant_access(here({there, chunk_size_}), reader.ordinal()));
   readers_.push_back(&reader);
 }
 
@@ -52,35 +52,25 @@ Address Mirror::acquire(const Ticket& ticket) {
   return here(held).begin;
 }
 
-bool Mirror::maps_any_of(Span there) const {
-  const auto above = slots_.lower_bound(there.end());
-  if (above == slots_.begin()) return false;
-  const auto& [begin, slot] = *std::prev(above);
-  return begin + slot.listing.size > there.begin;
-}
-
 // It asks even when every chunk is mapped already, since only the sender knows that they are still the same.
 void Mirror::acquire_batch(const Ticket& ticket, Span& held) {
   Question question{.ticket = ticket, .first = held.size / chunk_size_};
   const size_t count = std::min(kBatch, ticket.places() - question.first);
   for (size_t index = 0; index < count; ++index) {
-    question.wanted[index] = maps_any_of({ticket.place(question.first + index), chunk_size_}) ? 0 : 1;
+    question.wanted[index] = slots_.contains(ticket.place(question.first + index)) ? 0 : 1;
   }
   const Batch batch = fetch(question);
-  for (size_t index = 0; index < count; index = held.size / chunk_size_ - question.first) {
-    const Listing& listing = batch.chunks[index];
-    const Span there{held.end(), listing.size};
-    if (there.size == 0 || there.size > ticket.memory.size - held.size)
-      throw Error("Lowtide cannot open a shared CUDA tensor whose handle does not match its memory.");
-    if (!maps_any_of(there))
-      slots_.emplace(there.begin, Slot{map(there, batch.descriptors[index].number()), listing});
-    const auto slot = slots_.find(there.begin);
-    if (slot == slots_.end() || slot->second.listing != listing) {
+  for (size_t index = 0; index < count; ++index) {
+    const Span there{held.end(), chunk_size_};
+    if (question.wanted[index] != 0)
+      slots_.emplace(there.begin, Slot{map(there, batch.descriptors[index].number()), batch.chunks[index]});
+    Slot& slot = slots_.at(there.begin);
+    if (slot.name != batch.chunks[index]) {
       throw Error(
           "Lowtide cannot open a shared CUDA tensor while this process holds another that the sender has "
           "freed. Open each handle only once, and send the tensor again for more.");
     }
-    ++slot->second.references;
+    ++slot.references;
     held.size += there.size;
   }
 }
@@ -94,8 +84,8 @@ driver::Chunk Mirror::map(Span there, int descriptor) {
     mapped = true;
     for (const driver::Gpu* reader : readers_) require_room(driver::grant_access(span, reader->ordinal()));
   } catch (...) {
-    if (mapped) insist([&] { driver::unmap(span); });
-    insist([&] { driver::release_chunk(chunk); });
+    if (mapped) try_twice([&] { driver::unmap(span); });
+    try_twice([&] { driver::release_chunk(chunk); });
     throw;
   }
   return chunk;
@@ -105,8 +95,8 @@ void Mirror::release(Span memory) noexcept {
   for (auto slot = slots_.lower_bound(memory.begin); slot != slots_.end() && slot->first < memory.end();) {
     const auto current = slot++;
     if (--current->second.references > 0) continue;
-    insist([&] { driver::unmap(here({current->first, current->second.listing.size})); });
-    insist([&] { driver::release_chunk(current->second.chunk); });
+    try_twice([&] { driver::unmap(here({current->first, chunk_size_})); });
+    try_twice([&] { driver::release_chunk(current->second.chunk); });
     slots_.erase(current);
   }
 }

@@ -31,12 +31,11 @@ class Mirror {
  private:
   struct Slot {
     driver::Chunk chunk{};
-    Listing listing;
+    driver::Chunk name{};  // the sender's
     size_t references = 0;
   };
 
   Span here(Span there) const { return {local_.begin + (there.begin - region_.begin), there.size}; }
-  bool maps_any_of(Span there) const;
   void acquire_batch(const Ticket& ticket, Span& held);
   driver::Chunk map(Span there, int descriptor);
 

@@ -7,8 +7,7 @@
 
 namespace lowtide::sharing {
 
-// Chunks travel a few at a time, so neither side ever holds more descriptors than this. A batch is
-// this many places of the ticket's chunk size. A long chunk fills several, and is listed at its first.
+// Chunks travel a few at a time, so neither side ever holds more descriptors than this.
 inline constexpr size_t kBatch = 16;
 
 struct Question {
@@ -17,19 +16,12 @@ struct Question {
   std::array<uint8_t, kBatch> wanted{};  // nonzero for those where the receiver has nothing mapped
 };
 
-struct Listing {
-  driver::Chunk name{};  // the sender's, of use only for comparing
-  size_t size = 0;       // zero where no chunk begins
-
-  bool operator==(const Listing&) const = default;
-};
-
-// A descriptor comes with it for each chunk that begins at a wanted place, in order.
+// A descriptor comes with it for each wanted chunk, in order.
 struct Answer {
   enum class Status : uint64_t { kSent, kFreed, kBusy, kFailed };
 
   Status status = Status::kSent;
-  std::array<Listing, kBatch> chunks{};  // wanted or not
+  std::array<driver::Chunk, kBatch> chunks{};  // the sender's names, wanted or not: of use only for comparing
   std::array<char, 256> failure{};
 };
 

@@ -40,7 +40,7 @@ class Server {
   }
 
   Sender serve(Device& device) {
-    const std::lock_guard lock(mutex_);
+    const Lock lock(mutex_);
     if (listener_.number() < 0) start();
     devices_[static_cast<uint64_t>(device.gpu().ordinal())] = &device;
     return sender_;
@@ -48,21 +48,22 @@ class Server {
 
   // Null unless this process issued the ticket.
   Device* device_of(const Ticket& ticket) {
-    const std::lock_guard lock(mutex_);
+    const Lock lock(mutex_);
     const auto found = devices_.find(ticket.device);
     return ticket.sender == sender_ && found != devices_.end() ? found->second : nullptr;
   }
 
  private:
   Server() {
-    pthread_atfork([] { instance().mutex_.lock(); }, [] { instance().mutex_.unlock(); },
-                   [] {
+    pthread_atfork([]() LOWTIDE_UNCHECKED { instance().mutex_.lock(); },
+                   []() LOWTIDE_UNCHECKED { instance().mutex_.unlock(); },
+                   []() LOWTIDE_UNCHECKED {
                      instance().forget();
                      instance().mutex_.unlock();
                    });
   }
 
-  void start() {
+  void start() LOWTIDE_REQUIRES(mutex_) {
     std::random_device random;
     sender_ = {static_cast<uint64_t>(getpid()), std::uniform_int_distribution<uint64_t>()(random)};
     listener_ = listen_as(sender_);
@@ -76,7 +77,7 @@ class Server {
 
   // A forked child has no thread. If it kept the sockets, receivers would wait on it once its parent had
   // gone.
-  void forget() {
+  void forget() LOWTIDE_REQUIRES(mutex_) {
     listener_ = Descriptor();
     connections_.clear();
     devices_.clear();
@@ -101,14 +102,14 @@ class Server {
       const auto current = connection++;
       if (event->revents == 0) continue;
       succeeds([&] { reply(*current); });  // If the receiver has gone, there is nobody to tell.
-      const std::lock_guard lock(mutex_);
+      const Lock lock(mutex_);
       connections_.erase(current);
     }
     if (event->revents != 0) admit();
   }
 
   void admit() {
-    const std::lock_guard lock(mutex_);
+    const Lock lock(mutex_);
     Descriptor connection = accept_from(listener_);
     if (!is_same_user(connection)) return;
     if (connections_.size() == kMostConnections) connections_.pop_front();
@@ -133,17 +134,17 @@ class Server {
 
   Answer export_batch(const Question& question, std::vector<Descriptor>& exported) {
     const Ticket& ticket = question.ticket;
-    if (ticket.chunk_size == 0) return failure("the question is malformed");
     Device* device = device_of(ticket);
     Answer answer;
     exported.reserve(kBatch);
-    const auto visit = [&](Span span, driver::Chunk chunk) {
-      const size_t index = (span.begin - ticket.memory.begin) / ticket.chunk_size;
-      if (index < question.first || index - question.first >= kBatch) return;
-      answer.chunks[index - question.first] = {chunk, span.size};
-      if (question.wanted[index - question.first] == 0) return;
-      exported.emplace_back(driver::export_chunk(chunk));
-      fcntl(exported.back().number(), F_SETFD, FD_CLOEXEC);
+    const auto visit = [&](const std::vector<driver::Chunk>& chunks) {
+      for (size_t index = 0; index < std::min(kBatch, minus_or_zero(chunks.size(), question.first));
+           ++index) {
+        answer.chunks[index] = chunks[question.first + index];
+        if (question.wanted[index] == 0) continue;
+        exported.emplace_back(driver::export_chunk(answer.chunks[index]));
+        fcntl(exported.back().number(), F_SETFD, FD_CLOEXEC);
+      }
     };
     if (device == nullptr || !device->with_chunks(ticket.memory, ticket.serial, visit)) {
       answer.status = Answer::Status::kFreed;
@@ -153,11 +154,11 @@ class Server {
 
   // Never held while waiting for a device or a receiver, since fork takes it. The thread alone changes
   // `connections_`, so it reads them unlocked.
-  std::mutex mutex_;
-  Sender sender_;
+  Mutex mutex_;
+  Sender sender_ LOWTIDE_GUARDED_BY(mutex_);
   Descriptor listener_;
   std::list<Descriptor> connections_;  // oldest first
-  std::map<uint64_t, Device*> devices_;
+  std::map<uint64_t, Device*> devices_ LOWTIDE_GUARDED_BY(mutex_);
 };
 
 }  // namespace
@@ -174,7 +175,7 @@ Sender serve(Device& device) {
 bool is_own(const Ticket& ticket) {
   Device* device = Server::instance().device_of(ticket);
   if (device == nullptr) return false;
-  if (!device->with_chunks(ticket.memory, ticket.serial, [](Span, driver::Chunk) {})) {
+  if (!device->with_chunks(ticket.memory, ticket.serial, [](const auto&) {})) {
     throw Error("Lowtide cannot open a shared CUDA tensor that has been freed. Open each handle only once.");
   }
   return true;

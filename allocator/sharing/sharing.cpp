@@ -32,7 +32,7 @@ class Imports {
 
   std::shared_ptr<void> open(driver::Gpu& gpu, const Ticket& ticket) {
     const driver::ContextScope scope(gpu);
-    std::unique_lock lock(mutex_);
+    const Lock lock(mutex_);
     auto entry = std::find_if(entries_.begin(), entries_.end(),
                               [&](const Entry& other) { return other.mirror.reflects(ticket); });
     if (entry == entries_.end()) entry = entries_.emplace(entries_.end(), ticket);
@@ -46,12 +46,14 @@ class Imports {
       if (entry->mirror.is_empty()) entries_.erase(entry);
       throw;
     }
-    lock.unlock();
-    return closed_by(address, [this, &gpu, entry, memory = ticket.memory] { close(gpu, entry, memory); });
+    // Unlocked, since a pointer that cannot be made closes at once.
+    return unlocked(mutex_, [&] {
+      return closed_by(address, [this, &gpu, entry, memory = ticket.memory] { close(gpu, entry, memory); });
+    });
   }
 
   void open_to_peer(driver::Gpu& reader, driver::Gpu& owner) {
-    const std::lock_guard lock(mutex_);
+    const Lock lock(mutex_);
     peers_[&owner].insert(&reader);
     for (Entry& entry : entries_) {
       if (!entry.owners.contains(&owner)) continue;
@@ -70,19 +72,18 @@ class Imports {
 
   // If a wait fails the chunks stay mapped, since kernels may still be using them.
   void close(driver::Gpu& gpu, std::list<Entry>::iterator entry, Span memory) {
-    std::unique_lock lock(mutex_);
-    const std::vector<driver::Gpu*> readers = entry->mirror.readers();
-    lock.unlock();
-    for (driver::Gpu* reader : readers) reader->synchronize();
     const driver::ContextScope scope(gpu);
-    lock.lock();
+    const Lock lock(mutex_);
+    unlocked(mutex_, [readers = entry->mirror.readers()] {
+      for (driver::Gpu* reader : readers) reader->synchronize();
+    });
     entry->mirror.release(memory);
     if (entry->mirror.is_empty()) entries_.erase(entry);
   }
 
-  std::mutex mutex_;
-  std::list<Entry> entries_;
-  std::map<driver::Gpu*, std::set<driver::Gpu*>> peers_;  // by owner
+  Mutex mutex_;
+  std::list<Entry> entries_ LOWTIDE_GUARDED_BY(mutex_);
+  std::map<driver::Gpu*, std::set<driver::Gpu*>> peers_ LOWTIDE_GUARDED_BY(mutex_);  // by owner
 };
 
 std::shared_ptr<void> open_plain(driver::Gpu& gpu, const driver::SegmentHandle& handle) {

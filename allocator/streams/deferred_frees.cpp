@@ -5,7 +5,7 @@
 
 namespace lowtide {
 
-void DeferredFrees::note_use(Address block, driver::Gpu& gpu, StreamHandle stream) {
+void DeferredFrees::note_use(Block* block, driver::Gpu& gpu, StreamHandle stream) {
   const StreamId id = identify(stream);
   std::vector<Use>& uses = uses_[block];
   if (std::none_of(uses.begin(), uses.end(),
@@ -14,7 +14,7 @@ void DeferredFrees::note_use(Address block, driver::Gpu& gpu, StreamHandle strea
   }
 }
 
-void DeferredFrees::defer(Address block, Epoch now, bool may_record) noexcept {
+void DeferredFrees::defer(Block* block, Epoch now, bool may_record) noexcept {
   // If even the host is out of memory, the block stays deferred for good: lost, but never shared.
   succeeds([&] {
     const std::vector<Use> uses = std::move(uses_.extract(block).mapped());
@@ -28,7 +28,7 @@ void DeferredFrees::defer(Address block, Epoch now, bool may_record) noexcept {
   });
 }
 
-bool DeferredFrees::mark(Address block, const Use& use, PerDevice& device) {
+bool DeferredFrees::mark(Block* block, const Use& use, PerDevice& device) {
   const driver::ContextScope scope(*use.gpu);
   const bool reachable = identify(use.handle) == use.id;
   // An event recorded into a capture never finishes.
@@ -65,13 +65,12 @@ void DeferredFrees::poll(PerDevice& device) {
   }
 }
 
-void DeferredFrees::synchronize() {
-  for (auto& [gpu, device] : devices_) {
-    if (device.queues.empty() && device.unmarked.empty()) continue;
-    gpu->synchronize();
-    on_fence_passed(*gpu, Epoch::kEndOfTime);
+std::set<driver::Gpu*> DeferredFrees::awaited_devices() const {
+  std::set<driver::Gpu*> gpus;
+  for (const auto& [gpu, device] : devices_) {
+    if (!device.queues.empty() || !device.unmarked.empty()) gpus.insert(gpu);
   }
-  poll();
+  return gpus;
 }
 
 void DeferredFrees::on_fence_passed(driver::Gpu& gpu, Epoch safe) {
@@ -82,9 +81,10 @@ void DeferredFrees::on_fence_passed(driver::Gpu& gpu, Epoch safe) {
     one_use_ended(unmarked.front().second);
 }
 
-void DeferredFrees::synchronize_uses(Address block) {
-  for (const Use& use : uses_.at(block)) use.gpu->synchronize();
-  uses_.erase(block);
+std::set<driver::Gpu*> DeferredFrees::users_of(Block* block) const {
+  std::set<driver::Gpu*> gpus;
+  for (const Use& use : uses_.at(block)) gpus.insert(use.gpu);
+  return gpus;
 }
 
 void DeferredFrees::destroy_spare_events() noexcept {
@@ -97,7 +97,7 @@ void DeferredFrees::destroy_spare_events() noexcept {
   }
 }
 
-void DeferredFrees::one_use_ended(Address block) {
+void DeferredFrees::one_use_ended(Block* block) {
   const auto entry = awaited_.find(block);
   if (--entry->second > 0) return;
   finished_.push_back(block);

@@ -3,6 +3,7 @@
 
 #include <deque>
 #include <map>
+#include <set>
 #include <unordered_map>
 #include <vector>
 
@@ -11,29 +12,31 @@
 
 namespace lowtide {
 
+struct Block;  // only a name here
+
 class DeferredFrees {
  public:
   // `gpu` is the stream's device, which need not be the block's.
-  void note_use(Address block, driver::Gpu& gpu, StreamHandle stream);
+  void note_use(Block* block, driver::Gpu& gpu, StreamHandle stream);
 
   // The block is freed: records an event on each stream that used it. This is the last use of their handles.
   // During a capture no event may be recorded, and the block waits for the fence of the epoch instead.
-  void defer(Address block, Epoch now, bool may_record) noexcept;
+  void defer(Block* block, Epoch now, bool may_record) noexcept;
   void on_fence_passed(driver::Gpu& gpu, Epoch safe);
 
   // Finds the blocks whose events have all finished, without blocking.
   void poll();
   template <class Visit>
   void take_finished(const Visit& visit) {
-    for (const Address block : finished_) visit(block);
+    for (Block* block : finished_) visit(block);
     finished_.clear();
   }
 
-  // Blocks until every device that a deferred block waits for is idle.
-  void synchronize();
-
-  // Blocks until the streams that use a live block are idle, and forgets them.
-  void synchronize_uses(Address block);
+  // The devices that deferred blocks wait for.
+  std::set<driver::Gpu*> awaited_devices() const;
+  // Those that use a live block, which the caller forgets once it has waited for them.
+  std::set<driver::Gpu*> users_of(Block* block) const;
+  void forget_uses(Block* block) { uses_.erase(block); }
 
   bool empty() const { return awaited_.empty() && finished_.empty(); }
   void destroy_spare_events() noexcept;
@@ -46,23 +49,23 @@ class DeferredFrees {
   };
   struct Marker {
     driver::Event event;
-    Address block;
+    Block* block;
   };
   struct PerDevice {
     // A stream finishes its events in order, so polling stops at the first that has not.
     std::map<StreamId, std::deque<Marker>> queues;
-    std::deque<std::pair<Epoch, Address>> unmarked;  // no event could be recorded
+    std::deque<std::pair<Epoch, Block*>> unmarked;  // no event could be recorded
     EventPool events;
   };
 
-  bool mark(Address block, const Use& use, PerDevice& device);
+  bool mark(Block* block, const Use& use, PerDevice& device);
   void poll(PerDevice& device);
-  void one_use_ended(Address block);
+  void one_use_ended(Block* block);
 
-  std::unordered_map<Address, std::vector<Use>> uses_;
-  std::unordered_map<Address, size_t> awaited_;  // uses that have not ended, for each deferred block
+  std::unordered_map<Block*, std::vector<Use>> uses_;
+  std::unordered_map<Block*, size_t> awaited_;  // uses that have not ended, for each deferred block
   std::map<driver::Gpu*, PerDevice> devices_;
-  std::vector<Address> finished_;
+  std::vector<Block*> finished_;
 };
 
 }  // namespace lowtide

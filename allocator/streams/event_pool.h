@@ -2,7 +2,7 @@
 
 #include <vector>
 
-#include "driver/error.h"
+#include "base/failures.h"
 #include "driver/events.h"
 
 namespace lowtide {

@@ -7,16 +7,21 @@
 
 #include <deque>
 #include <optional>
+#include <set>
 
 #include "base/units.h"
+#include "streams/captures.h"
 #include "streams/event_pool.h"
 
 namespace lowtide {
 
-// Every call that reaches the driver needs a ContextScope, and no capture open on the device.
+// Every call that reaches the driver needs a ContextScope.
 class Fences {
  public:
-  explicit Fences(driver::Gpu& gpu) : gpu_(gpu) {}
+  using Seconds = std::chrono::duration<double>;
+
+  Fences(driver::Gpu& gpu, Captures& captures, Seconds first_deadline)
+      : gpu_(gpu), captures_(captures), first_deadline_(first_deadline) {}
 
   // The epoch of a block freed now.
   Epoch now() const { return now_; }
@@ -25,18 +30,16 @@ class Fences {
 
   bool in_flight() const { return !in_flight_.empty(); }
 
-  // Ends the epoch with a fence, and returns it. Nothing if the driver has no such call or refuses it: a
-  // fence only ever saves memory, so the caller does without.
+  // Ends the epoch with a fence, and returns it. Nothing during a capture, while an earlier fence is overdue,
+  // or if the driver refuses: a fence only ever saves memory, so the caller does without.
   std::optional<Epoch> take() noexcept;
   // Advances safe() past the fences that have passed. It never blocks.
   void poll();
-  // Blocks until all work has finished, which ends the epoch and makes it safe.
-  void synchronize();
-
-  // A fence that outlasted its deadline may be waiting on this very host, as a posted receive does.
-  // Nobody waits again until it has passed.
-  void give_up_on(Epoch epoch) { overdue_ = epoch; }
-  bool overdue() const { return overdue_ > safe_; }
+  bool has_passed(Epoch fence);
+  // Waits for a fence, unlocked. Returns the time lost if that ran past the deadline, or else zero.
+  Seconds wait(Mutex& mutex, Epoch fence) LOWTIDE_REQUIRES(mutex);
+  // Blocks, unlocked, until this device and the others are idle. Returns the epoch that this made safe.
+  Epoch synchronize(Mutex& mutex, std::set<driver::Gpu*> others) LOWTIDE_REQUIRES(mutex);
 
   void destroy_spare_events() noexcept { events_.destroy_spare(); }
 
@@ -46,9 +49,12 @@ class Fences {
     driver::Event event;
   };
 
-  void retire_oldest();
+  void pass(Epoch epoch);
 
   driver::Gpu& gpu_;
+  Captures& captures_;
+  const Seconds first_deadline_;
+  int timeouts_ = 0;
   Epoch now_ = Epoch::kFirst;
   Epoch safe_ = Epoch::kNeverUsed;
   Epoch overdue_ = Epoch::kNeverUsed;

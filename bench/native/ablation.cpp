@@ -1,11 +1,11 @@
 // Plays a trace through the core on the simulator, with constants that are not options. Prints JSON.
-// usage: ablation TRACE [options=LOWTIDE_CONF] [chunk_mib=N] [headroom=SHARE] [last_headroom=SHARE]
-//                       [trims_in_habit=N] [trim=every_step]
+// usage: ablation TRACE [options=LOWTIDE_CONF] [chunk_mib=N] [margin_kib=N] [price_of_mib=US]
+// [drain_per_gib=US]
 #include <cstdio>
 #include <span>
 #include <string>
 
-#include "bridge/json.h"
+#include "bindings/json.h"
 #include "device/device.h"
 #include "simulator/control.h"
 #include "trace.h"
@@ -22,7 +22,7 @@ JsonObject driver_work() {
   return counts.add("mappings", lowtide_sim_mappings()).add("waits", lowtide_sim_stalls());
 }
 
-JsonObject play(const Trace& trace, const Options& options, const Tuning& tuning, bool trims) {
+JsonObject play(const Trace& trace, const Options& options, const Tuning& tuning) {
   lowtide_sim_reset(80 * kGiB, /*devices=*/1, /*lag=*/1000);
   driver::Gpu gpu(0);
   Device device(gpu, options, tuning);
@@ -35,7 +35,7 @@ JsonObject play(const Trace& trace, const Options& options, const Tuning& tuning
   for (const Event& event : trace.events) {
     switch (event.kind) {
       case Event::Kind::kAllocate:
-        blocks[event.slot] = device.allocate({event.bytes, streams[event.stream]});
+        blocks[event.slot] = device.allocate({event.bytes, streams[event.stream]}).address;
         if (blocks[event.slot] == Address::kNull) throw Error("The trace does not fit on the card.");
         lowtide_sim_launch(0, streams[event.stream]);
         break;
@@ -49,7 +49,6 @@ JsonObject play(const Trace& trace, const Options& options, const Tuning& tuning
         device.trim();
         break;
       case Event::Kind::kStep:
-        if (trims) device.trim();
         if (++steps == trace.early_steps()) halfway_and_end.push_back(driver_work());
         break;
     }
@@ -70,27 +69,24 @@ int main(int count, char** arguments) try {
   if (count < 2) throw Error("usage: ablation TRACE [NAME=VALUE]...");
   ParsedOptions parsed;
   Tuning tuning;
-  bool trims = false;
   for (const std::string change : std::span(arguments + 2, count - 2)) {
     const std::string value = change.substr(change.find('=') + 1);
     if (change.starts_with("options=")) {
       parsed = parse_options({}, value);
     } else if (change.starts_with("chunk_mib=")) {
-      tuning.large_chunk = std::stoul(value) * kMiB;
-    } else if (change.starts_with("headroom=")) {
-      tuning.headroom = std::stod(value);
-    } else if (change.starts_with("last_headroom=")) {
-      tuning.last_headroom = std::stod(value);
-    } else if (change.starts_with("trims_in_habit=")) {
-      tuning.trims_in_habit = std::stoul(value);
-    } else if (change == "trim=every_step") {
-      trims = true;
+      tuning.largest_chunk = std::stoul(value) * kMiB;
+    } else if (change.starts_with("margin_kib=")) {
+      tuning.margin = std::stoul(value) * kKiB;
+    } else if (change.starts_with("price_of_mib=")) {
+      tuning.price_of_mib = std::stod(value);
+    } else if (change.starts_with("drain_per_gib=")) {
+      tuning.drain_per_gib = std::stod(value);
     } else {
       throw Error("Cannot change " + change);
     }
   }
   if (!parsed.error.empty()) throw Error(parsed.error);
-  std::puts(bench::play(bench::Trace(arguments[1]), parsed.options, tuning, trims).text().c_str());
+  std::puts(bench::play(bench::Trace(arguments[1]), parsed.options, tuning).text().c_str());
 } catch (const std::exception& error) {
   std::fprintf(stderr, "%s\n", error.what());
   return 1;

@@ -13,13 +13,12 @@ _VARIANTS = {
     "the defaults": [],
     "no defragmentation (`mode:stationary`)": ["options=mode:stationary"],
     "no expandable segments (`mode:fixed`)": ["options=mode:fixed"],
-    **{f"no governor (`headroom:{share}%`)": [f"options=headroom:{share}%"] for share in (1, 3, 10)},
-    "the governor never passes 3%": ["last_headroom=0.03"],
-    **{f"governed from {share:.1%}": [f"headroom={share}"] for share in (0.005, 0.02, 0.03)},
-    **{f"{mib} MiB chunks": [f"chunk_mib={mib}"] for mib in (2, 4, 16, 32)},
-    "`empty_cache()` added to every step": ["trim=every_step"],
-    "the same, with no long chunks": ["trim=every_step", "trims_in_habit=1000000"],
-    "the same, in `mode:fixed`": ["trim=every_step", "options=mode:fixed"],
+    **{f"nothing is bought (`headroom:{share}%`)": [f"options=headroom:{share}%"] for share in (1, 3)},
+    "headroom at a third of the price": ["price_of_mib=60"],
+    "headroom at three times the price": ["price_of_mib=540"],
+    "the debt never drains": ["drain_per_gib=0"],
+    "8 MiB chunks": ["chunk_mib=8"],
+    "no margin": ["margin_kib=0"],
 }
 
 

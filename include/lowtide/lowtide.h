@@ -29,9 +29,18 @@ struct Statistics {
   size_t peak_live_bytes = 0;
   size_t reserved_bytes = 0;  // held from the driver
   size_t peak_reserved_bytes = 0;
-  size_t watermark_bytes = 0;  // above this, idle memory is moved before more is created
-  uint64_t moves = 0;          // chunks remapped to another address
-  uint64_t waits = 0;          // times that an allocation waited for the card
+  size_t watermark_bytes = 0;   // above this, idle memory is moved before more is created
+  uint64_t moves = 0;           // chunks remapped to another address
+  uint64_t waits = 0;           // times that an allocation waited for the card
+  uint64_t ignored_errors = 0;  // in the whole process: failed clean-ups and fences, which `log:on` shows
+};
+
+// How often misses did one thing for one reason.
+struct Decision {
+  std::string_view action;  // "move", "recreate", "wait", "buy", "grow" or "refuse"
+  std::string_view reason;
+  uint64_t count = 0;
+  uint64_t bytes = 0;
 };
 
 // Sets options, written as in LOWTIDE_CONF ("limit:8GiB,headroom:2%"), which wins where both name one.
@@ -49,10 +58,11 @@ bool free(void* block) noexcept;
 // Notes that `stream`, which belongs to `device`, also uses the block. The stream must outlive the free.
 void record_stream(void* block, int device, StreamHandle stream);
 
-// Waits for each device that has idle memory, gives that memory to the driver, and resets the watermark.
+// Waits for each device that has idle memory, gives that memory to the driver, and forgets the live peak.
 void trim();
 
 Statistics statistics(int device);
+std::vector<Decision> decisions(int device);
 
 // While this lives, blocks that its thread allocates belong to `name`. Scopes nest, and the innermost wins.
 // What is allocated under `may_grow` is never called a leak.

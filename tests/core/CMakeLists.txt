@@ -19,11 +19,11 @@ lowtide_tests(lowtide_core_tests
   misuse_test.cpp
   model_test.cpp
   options_test.cpp
+  policy_test.cpp
   pools_test.cpp
   public_api_test.cpp
   streams_test.cpp
   threads_test.cpp
-  trim_habit_test.cpp
   watermark_test.cpp
 )
 

@@ -15,7 +15,7 @@ constexpr Label kOther{OwnerId{3}, Phase::kBackward};
 
 class LedgerTest : public OnSimulator {
  protected:
-  Address keep(size_t bytes, Label label = kSome) { return card->allocate({bytes, nullptr, label}); }
+  Address keep(size_t bytes, Label label = kSome) { return card->allocate({bytes, nullptr, label}).address; }
 
   void run(int steps, const std::function<void(int)>& body) {
     for (int end = step + steps; step < end; ++step) {
@@ -26,8 +26,11 @@ class LedgerTest : public OnSimulator {
   }
 
   Survey survey() {
-    return card->with_ledger(
-        [&](Ledger& ledger, BlockTable& blocks) { return take_survey(ledger, blocks, clock.read()); });
+    return card->with_ledger([&](Ledger& ledger, BlockTable& blocks) {
+      std::vector<const TaggedBlock*> live;
+      blocks.for_each([&](const Block& block) { live.push_back(&block); });
+      return take_survey(ledger, live, clock.read());
+    });
   }
 
   std::vector<Leak> leaks() {

@@ -54,13 +54,20 @@ class Card {
 
   // Allocates, and queues a kernel that writes the block.
   Address use(size_t bytes, StreamHandle stream = nullptr) {
-    const Address block = device_->allocate({bytes, stream});
+    const Address block = device_->allocate({bytes, stream}).address;
     if (block != Address::kNull) lowtide_sim_touch(0, stream, pointer_to(block), bytes, 1);
     return block;
   }
 
   size_t live() const { return device_->statistics().all.live_bytes.current(); }
   size_t reserved() const { return device_->statistics().all.reserved_bytes.current(); }
+
+  uint64_t decided(std::string_view action, std::string_view reason) const {
+    for (const Decision& decision : device_->decisions()) {
+      if (decision.action == action && decision.reason == reason) return decision.count;
+    }
+    return 0;
+  }
 
   // Ends the allocator's life, and says whether the driver got everything back.
   bool closes_cleanly() {

@@ -15,21 +15,11 @@ constexpr size_t kCardMib = 320;
 constexpr PoolId kGraph{0, 1};
 constexpr PoolId kMemPool{0, 2};
 
-struct Variant {
-  const char* name;
-  Mode mode;
-  size_t trims_in_habit = kUnlimited;
-};
-
 // It grows, defers a free, moves, lends to another stream, captures, fills the card, and releases. Each step
 // allows for earlier ones having failed.
 class Scenario {
  public:
-  explicit Scenario(const Variant& variant)
-      : card_({.mib = kCardMib,
-               .options = {.mode = variant.mode},
-               .tuning = {.trims_in_habit = variant.trims_in_habit, .longest_chunk_share = 0.125},
-               .devices = 2}) {
+  explicit Scenario(Mode mode) : card_({.mib = kCardMib, .options = {.mode = mode}, .devices = 2}) {
     lowtide_sim_set_peers(1);
   }
 
@@ -76,14 +66,13 @@ class Scenario {
     lowtide_sim_clear_faults();
     lowtide_sim_occupy(0, 0);
     while (!live_.empty()) drop(live_.begin()->first);
-    EXPECT_TRUE(card_->free(card_.use((kCardMib - 8) * kMiB)));
+    EXPECT_TRUE(card_->free(card_.use(kCardMib * kMiB - Tuning{}.margin)));
     card_->trim();
     EXPECT_EQ(lowtide_sim_used(0), 0);
     EXPECT_TRUE(card_.closes_cleanly());
     EXPECT_EQ(lowtide_sim_hazards(), 0) << lowtide_sim_last_hazard();
   }
 
-  bool had_long_chunks() const { return had_long_chunks_; }
   uint64_t moves() const { return card_->statistics().moves; }
 
  private:
@@ -92,8 +81,6 @@ class Scenario {
     if (block == Address::kNull) return void(++setbacks_);
     stamp(block, bytes, bytes);
     live_[name] = {block, bytes};
-    const size_t usual = Tuning{}.large_chunk;
-    had_long_chunks_ |= lowtide_sim_allocations() == 0 && lowtide_sim_mappings() < card_.reserved() / usual;
   }
 
   void drop(const std::string& name) {
@@ -113,7 +100,7 @@ class Scenario {
   // Runs `body` in a scope of the pool, and lets an error through only once the scope is closed.
   void in_pool(PoolId pool, bool is_capture, const std::function<void()>& body) {
     card_->begin_pool_scope(
-        pool, [](StreamHandle) { return true; }, is_capture);
+        pool, [](StreamHandle) { return true; }, is_capture ? std::optional(side_) : std::nullopt);
     pool_uses_.push_back(pool);
     if (is_capture) lowtide_sim_begin_capture(0, side_);
     std::exception_ptr error;
@@ -132,7 +119,7 @@ class Scenario {
     in_pool(kGraph, /*is_capture=*/true, [&] {
       drop("wall");
       for (const size_t bytes : {20 * kMiB, kKiB})
-        setbacks_ += card_->free(card_->allocate({bytes, side_})) ? 0 : 1;
+        setbacks_ += card_->free(card_->allocate({bytes, side_}).address) ? 0 : 1;
     });
   }
 
@@ -151,21 +138,17 @@ class Scenario {
   std::map<std::string, Span> live_;
   std::vector<PoolId> pool_uses_;
   size_t setbacks_ = 0;
-  bool had_long_chunks_ = false;
 };
 
-class FaultSweepTest : public ::testing::TestWithParam<Variant> {
+class FaultSweepTest : public ::testing::TestWithParam<Mode> {
  protected:
   // Of the scenario when nothing goes wrong.
   size_t driver_calls() const {
     Scenario scenario(GetParam());
     const size_t setbacks = scenario.run();
     // Plain segments cannot gather nearly all of the card around the blocks that stay.
-    EXPECT_LE(setbacks, GetParam().mode == Mode::kFixed ? 1 : 0);
-    EXPECT_EQ(scenario.had_long_chunks(), GetParam().trims_in_habit == 0);
-    if (!scenario.had_long_chunks()) {
-      EXPECT_EQ(scenario.moves() > 0, GetParam().mode == Mode::kMoving);
-    }
+    EXPECT_LE(setbacks, GetParam() == Mode::kFixed ? 1 : 0);
+    EXPECT_EQ(scenario.moves() > 0, GetParam() == Mode::kMoving);
     return lowtide_sim_calls(nullptr);
   }
 
@@ -208,11 +191,8 @@ TEST_P(FaultSweepTest, ANeighbourTakesTheRestOfTheCardBeforeEachStep) {
 }
 
 INSTANTIATE_TEST_SUITE_P(Modes, FaultSweepTest,
-                         ::testing::Values(Variant{"moving", Mode::kMoving},
-                                           Variant{"stationary", Mode::kStationary},
-                                           Variant{"fixed", Mode::kFixed},
-                                           Variant{"long_chunks", Mode::kMoving, 0}),
-                         [](const auto& variant) { return std::string(variant.param.name); });
+                         ::testing::Values(Mode::kMoving, Mode::kStationary, Mode::kFixed),
+                         [](const auto& mode) { return std::string(name_of(mode.param)); });
 
 }  // namespace
 }  // namespace lowtide::testing

@@ -35,7 +35,7 @@ TEST_F(FaultTest, AFullCardAtFirstUseIsNotARefusal) {
 
 TEST_F(FaultTest, AnErrorNamesTheCallAndTheCode) {
   Card card;
-  card.use(8 * kMiB);
+  card.use(7 * kMiB);
   lowtide_sim_fail("cuMemMap", 3, 1, kUnknownError);
   try {
     card.use(64 * kMiB);
@@ -50,7 +50,7 @@ TEST_F(FaultTest, AnErrorNamesTheCallAndTheCode) {
 TEST_F(FaultTest, RunningOutWhileMappingIsOutOfMemoryAndNoError) {
   for (const char* call : {"cuMemCreate", "cuMemMap", "cuMemSetAccess"}) {
     Card card;
-    card.use(8 * kMiB);
+    card.use(7 * kMiB);
     lowtide_sim_fail(call, 0, SIZE_MAX, kOutOfMemory);
     EXPECT_EQ(card.use(64 * kMiB), Address::kNull) << call;
     EXPECT_EQ(lowtide_sim_used(0), 8 * kMiB) << call;
@@ -65,20 +65,37 @@ TEST_F(FaultTest, ARefusedChunkIsMadeUpForWithoutBlocking) {
   EXPECT_EQ(lowtide_sim_calls("cuCtxSynchronize"), 0);
 }
 
-TEST_F(FaultTest, WithoutAFenceChunksMoveOnlyAsTheLastStep) {
-  Card card({.mib = 640});
+TEST_F(FaultTest, WithoutAFenceHolesAreReclaimedOnlyAsTheLastStep) {
+  Card card({.mib = 656});
   lowtide_sim_fail("cuCtxRecordEvent", 0, SIZE_MAX, kNotSupported);
   const std::vector<Address> kept = blocks_between_holes(card, 4);
+  const uint64_t ignored = ignored_errors;
   EXPECT_NE(card.use(128 * kMiB), Address::kNull);
-  EXPECT_EQ(card->statistics().moves, 0);
+  EXPECT_EQ(card.decided("grow", "no fence"), 1);
+  EXPECT_EQ(ignored_errors, ignored + 1);
   EXPECT_NE(card.use(128 * kMiB), Address::kNull);
-  EXPECT_EQ(card->statistics().moves, 16);
+  EXPECT_EQ(card->statistics().events.retries, 1);
   EXPECT_TRUE(all_intact(kept));
+}
+
+TEST_F(FaultTest, APeerThatCouldNotBeGrantedAccessIsNoReader) {
+  Card card({.devices = 2});
+  lowtide_sim_set_peers(1);
+  card.use(7 * kMiB);
+  lowtide_sim_fail("cuMemSetAccess", 0, 1, kUnknownError);
+  EXPECT_THROW(card->open_to(1), Error);
+  const size_t grants = lowtide_sim_calls("cuMemSetAccess");
+  const Address block = card.use(8 * kMiB);
+  EXPECT_EQ(lowtide_sim_calls("cuMemSetAccess"), grants + 1);
+  card->open_to(1);
+  lowtide_sim_finish();
+  lowtide_sim_touch(1, nullptr, pointer_to(block), 8 * kMiB, 0);
+  lowtide_sim_finish();
 }
 
 TEST_F(FaultTest, AFailedRollbackIsFinishedLater) {
   Card card;
-  card.use(8 * kMiB);
+  card.use(7 * kMiB);
   lowtide_sim_fail("cuMemSetAccess", 0, 1, kUnknownError);
   lowtide_sim_fail("cuMemUnmap", 0, 2, kUnknownError);
   EXPECT_THROW(card.use(64 * kMiB), Error);
@@ -102,7 +119,7 @@ TEST_F(FaultTest, ABlockWhoseEventCannotBeRecordedWaitsForTheDevice) {
 
 TEST_F(FaultTest, AfterAStickyErrorFreesStillSucceed) {
   Card card;
-  const Address block = card.use(8 * kMiB);
+  const Address block = card.use(7 * kMiB);
   card->record_stream(block, card.gpu(), new_stream());
   lowtide_sim_poison(kIllegalAddress);
   EXPECT_THROW(card.use(64 * kMiB), Error);

@@ -35,7 +35,7 @@ TEST_F(HitTest, MakesNoDriverCallAndNoHeapAllocation) {
       Address& block = blocks[random() % blocks.size()];
       card->free(block);
       const Label label{OwnerId{static_cast<uint32_t>(i % 50)}, Phase::kForward};
-      block = card->allocate({1 + random() % (size_t{512} << i % 16), streams[i % 2], label});
+      block = card->allocate({1 + random() % (size_t{512} << i % 16), streams[i % 2], label}).address;
     }
     for (Address& block : blocks) card->free(std::exchange(block, Address::kNull));
   };
@@ -47,7 +47,7 @@ TEST_F(HitTest, MakesNoDriverCallAndNoHeapAllocation) {
 
   const size_t driver_calls_before = lowtide_sim_calls(nullptr);
   const size_t heap_allocations_before = heap_allocations;
-  EXPECT_TRUE(card->free(card->allocate({kKiB})));
+  EXPECT_TRUE(card->free(card->allocate({kKiB}).address));
   iterate();
   EXPECT_EQ(heap_allocations, heap_allocations_before);
   EXPECT_EQ(lowtide_sim_calls(nullptr), driver_calls_before);

@@ -10,6 +10,7 @@ namespace {
 
 constexpr Address kBase{size_t{1} << 40};
 constexpr size_t kChunk = 8 * kMiB;
+constexpr Grain kGrain{kChunk, /*margin=*/0};
 
 class LayoutTest : public ::testing::Test {
  protected:
@@ -17,7 +18,10 @@ class LayoutTest : public ::testing::Test {
   LayoutTest() { layout.fill(layout.add_region({kBase, kGiB}), {kBase, 256 * kMiB}, lane); }
   void TearDown() override { layout.check_invariants(); }
 
-  Block* take(size_t mib) { return layout.take(lane, mib * kMiB); }
+  Block* take(size_t mib) {
+    Block* hole = Layout::best_fit(lane, mib * kMiB);
+    return hole != nullptr ? layout.take(hole, mib * kMiB) : nullptr;
+  }
   void give_back(Block* block) { layout.give_back(block, Epoch::kFirst); }
 
   BlockStore store;
@@ -47,13 +51,6 @@ TEST_F(LayoutTest, UsesTheTailLast) {
   EXPECT_EQ(take(1), nullptr);
 }
 
-TEST_F(LayoutTest, ALargeBlockKeepsAwayFromItsYoungerNeighbour) {
-  Block* input = take(64);
-  EXPECT_EQ(take(64)->end(), kBase + 256 * kMiB);
-  give_back(input);
-  EXPECT_NE(take(192), nullptr);
-}
-
 TEST_F(LayoutTest, NeighboursMerge) {
   const std::array blocks{take(100), take(56), take(100)};
   for (const int index : {0, 2, 1}) give_back(blocks.at(index));
@@ -63,12 +60,26 @@ TEST_F(LayoutTest, NeighboursMerge) {
 TEST_F(LayoutTest, AnotherLaneGetsAHoleOnlyOnceItIsSafe) {
   give_back(take(256));
   Lane& other = layout.lane(StreamId{16});
-  EXPECT_EQ(find_site(layout, other, kChunk, {kChunk, Epoch::kNeverUsed})->vacant_bytes, kChunk);
-  EXPECT_EQ(find_site(layout, other, kChunk, {kChunk, Epoch::kFirst})->vacant_bytes, 0);
-  layout.adopt(other, Epoch::kNeverUsed, 0);
-  EXPECT_EQ(layout.take(other, kChunk), nullptr);
-  layout.adopt(other, Epoch::kFirst, 0);
-  EXPECT_NE(layout.take(other, kChunk), nullptr);
+  EXPECT_EQ(find_site(other, kGrain, kChunk, {Epoch::kNeverUsed})->needed, kChunk);
+  EXPECT_EQ(find_site(other, kGrain, kChunk, {Epoch::kFirst})->needed, 0);
+  adopt(other, {Epoch::kNeverUsed});
+  EXPECT_TRUE(other.free.empty());
+  lane.keeps = 56 * kMiB;
+  adopt(other, {Epoch::kFirst});
+  EXPECT_EQ(other.free.bytes(), 200 * kMiB);
+}
+
+TEST_F(LayoutTest, OnlyAHoleOfSeveralChunksIsWorthCutting) {
+  std::vector<Block*> holes;
+  for (const size_t mib : {64, 16}) {
+    take(16);
+    holes.push_back(take(mib));
+  }
+  take(144);
+  for (Block* hole : holes) give_back(hole);
+  EXPECT_EQ(total_size(find_idle(layout, kGrain, kUnlimited, {Epoch::kFirst})), 64 * kMiB);
+  EXPECT_EQ(total_size(find_idle(layout, kGrain, kUnlimited, {.safe = Epoch::kFirst, .thorough = true})),
+            80 * kMiB);
 }
 
 TEST_F(LayoutTest, ASiteNeedsTheFewestNewChunks) {
@@ -76,11 +87,11 @@ TEST_F(LayoutTest, ASiteNeedsTheFewestNewChunks) {
   for (const size_t mib : {50, 50, 36}) take(mib);  // leaves a tail of 20 MiB
   give_back(hole);
   layout.vacate(hole, {kBase + 40 * kMiB, kChunk});
-  const std::optional<Site> site = find_site(layout, lane, 90 * kMiB, {kChunk});
+  const std::optional<Site> site = find_site(lane, kGrain, 90 * kMiB, {});
   EXPECT_EQ(site->place.span.begin, kBase);
-  EXPECT_EQ(site->vacant_bytes, kChunk);
-  EXPECT_EQ(find_site(layout, lane, 101 * kMiB, {kChunk})->vacant_bytes, 88 * kMiB);
-  EXPECT_FALSE(find_site(layout, lane, kGiB, {kChunk}));
+  EXPECT_EQ(site->needed, kChunk);
+  EXPECT_EQ(find_site(lane, kGrain, 101 * kMiB, {})->needed, 88 * kMiB);
+  EXPECT_FALSE(find_site(lane, kGrain, kGiB, {}));
 }
 
 TEST(SizeClassesTest, AgreeWithAnOrderedSet) {
@@ -95,7 +106,7 @@ TEST(SizeClassesTest, AgreeWithAnOrderedSet) {
     if (expected.erase({block.size, block.address}) != 0) {
       classes.erase(&block);
     } else {
-      block = {.address = kBase + index * kGiB, .size = random_size()};
+      block = {{kBase + index * kGiB, random_size()}};
       classes.insert(&block);
       expected.emplace(block.size, block.address);
     }
@@ -104,6 +115,9 @@ TEST(SizeClassesTest, AgreeWithAnOrderedSet) {
     const Block* found = classes.best_fit(wanted);
     ASSERT_EQ(found != nullptr ? found->address : Address::kNull,
               best != expected.end() ? best->second : Address::kNull);
+    const Block* below = found != nullptr ? classes.before(found) : classes.largest();
+    ASSERT_EQ(below != nullptr ? below->address : Address::kNull,
+              best != expected.begin() ? std::prev(best)->second : Address::kNull);
   }
 }
 

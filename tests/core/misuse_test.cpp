@@ -4,8 +4,8 @@
 
 #include <thread>
 
-#include "bridge/process.h"
 #include "fixture.h"
+#include "process/process.h"
 
 namespace lowtide::testing {
 namespace {

@@ -18,13 +18,22 @@ struct Recorder final : Tracer {
   std::vector<std::pair<Action, size_t>> events;
 };
 
+// Lends addresses with nothing on the card behind them, as an engine that sleeps does.
+struct Lender final : SegmentSource {
+  Address allocate(size_t /*size*/, StreamHandle /*stream*/) override {
+    return lent == Address::kNull ? lent = Address{kGiB} : Address::kNull;
+  }
+  void free(Address /*segment*/) override { lent = Address::kNull; }
+  Address lent = Address::kNull;
+};
+
 TEST_F(PoolsTest, OnlyMemoryThatCannotMoveIsAnnouncedAsASegment) {
   Card card;
   Recorder recorder;
   card->set_tracer(&recorder);
-  card.use(8 * kMiB);
+  card.use(7 * kMiB);
   card->use_pool(kPool);
-  card->begin_pool_scope(kPool, any_stream, false);
+  card->begin_pool_scope(kPool, any_stream);
   card->free(card.use(30 * kMiB));
   card->end_pool_scope(kPool);
   card->release_pool(kPool);
@@ -40,8 +49,8 @@ TEST_F(PoolsTest, OnlyMemoryThatCannotMoveIsAnnouncedAsASegment) {
 
 TEST_F(PoolsTest, AReleasedPoolWaitsForItsLastReplay) {
   Card card({.mib = 512});
-  card->begin_pool_scope(kPool, any_stream, true);
-  const Address scratch = card->allocate({400 * kMiB});
+  card->begin_pool_scope(kPool, any_stream, StreamHandle{});
+  const Address scratch = card->allocate({400 * kMiB}).address;
   card->free(scratch);
   card->end_pool_scope(kPool);
   card->trim();
@@ -52,33 +61,63 @@ TEST_F(PoolsTest, AReleasedPoolWaitsForItsLastReplay) {
 }
 
 TEST_F(PoolsTest, ABorrowedSegmentGoesBackThoughAnotherPoolsReleaseFails) {
-  struct Lender final : SegmentSource {
-    Address allocate(size_t /*size*/, StreamHandle /*stream*/) override { return lent = Address{kGiB}; }
-    void free(Address /*segment*/) override { lent = Address::kNull; }
-    Address lent = Address::kNull;
-  };
   Card card;
   const auto lender = std::make_shared<Lender>();
   for (const PoolId& pool : {kPool, PoolId{0, 2}}) {
     card->use_pool(pool, pool == kPool ? lender : nullptr);
-    card->begin_pool_scope(pool, any_stream, false);
-    card->free(card->allocate({30 * kMiB}));
+    card->begin_pool_scope(pool, any_stream);
+    card->free(card->allocate({30 * kMiB}).address);
     card->end_pool_scope(pool);
     card->release_pool(pool);
     card->release_pool(pool);
   }
   lowtide_sim_fail("cuMemFree", 0, 1, kUnknownError);
-  EXPECT_THROW(card->trim(), Error);
   card->trim();
   EXPECT_EQ(lender->lent, Address::kNull);
+  EXPECT_EQ(lowtide_sim_used(0), 30 * kMiB);
+  card->trim();
+  EXPECT_EQ(lowtide_sim_used(0), 0);
+}
+
+TEST_F(PoolsTest, MemoryThatIsNotOnTheCardDoesNotCountAgainstIt) {
+  Card card;
+  card->use_pool(kPool, std::make_shared<Lender>());
+  card->begin_pool_scope(kPool, any_stream);
+  EXPECT_NE(card->allocate({4 * kGiB}).address, Address::kNull);
+  EXPECT_EQ(card->allocate({kKiB}).refusal->reason, Reason::kSubAllocator);
+  card->end_pool_scope(kPool);
+  EXPECT_NE(card.use(1000 * kMiB), Address::kNull);
+}
+
+TEST_F(PoolsTest, TheFreeBlocksOfAStreamThatCapturedStayPutWhileTheGraphLives) {
+  for (const bool joins_later : {false, true}) {
+    Card card({.options = {.headroom = Quantity{}}});
+    StreamHandle side = new_stream();
+    const Address workspace = card.use(64 * kMiB, side);
+    card.use(8 * kMiB, side);
+    card->begin_pool_scope(kPool, any_stream, joins_later ? new_stream() : side);
+    if (joins_later) card->free(card->allocate({kKiB, side}).address);
+    card->end_pool_scope(kPool);
+    card->free(workspace);
+    lowtide_sim_finish();
+    for (const size_t bytes : {32 * kMiB, 100 * kMiB}) EXPECT_GT(card.use(bytes), workspace + 64 * kMiB);
+    for (size_t tick = 0; tick < 4 * Watermark::kTicks; ++tick)
+      card->release_unneeded(), lowtide_sim_finish();
+    lowtide_sim_touch(0, side, pointer_to(workspace), 64 * kMiB, 1);  // a replay
+    EXPECT_EQ(card.use(64 * kMiB, side), workspace);
+    card->free(workspace);
+    card->release_pool(kPool);
+    EXPECT_EQ(card.use(64 * kMiB), workspace);
+    EXPECT_EQ(lowtide_sim_hazards(), 0);
+  }
 }
 
 TEST_F(PoolsTest, MisuseIsAnError) {
   Card card;
   EXPECT_THROW(card->release_pool(kPool), Error);
   EXPECT_THROW(card->use_pool({}), Error);
-  card->begin_pool_scope(kPool, any_stream, false);
-  EXPECT_THROW(card->begin_pool_scope(kPool, any_stream, false), Error);
+  card->begin_pool_scope(kPool, any_stream);
+  EXPECT_THROW(card->begin_pool_scope(kPool, any_stream), Error);
   card->end_pool_scope(kPool);
   EXPECT_THROW(card->end_pool_scope(kPool), Error);
   EXPECT_EQ(card->pool_uses(kPool), 1);
@@ -94,9 +133,9 @@ TEST_F(PoolsTest, ALayoutIsRebuiltAtItsOldAddresses) {
   Card card;
   card->restore_region({}, Scale::kLarge, saved.region, {saved.span}, nullptr);
   EXPECT_THROW(card->restore_region({}, Scale::kLarge, saved.region, {saved.span}, nullptr), Error);
-  EXPECT_EQ(card->allocate_at(block, {10 * kMiB}), block);
-  EXPECT_THROW(card->allocate_at(block + kMiB, {10 * kMiB}), Error);
-  EXPECT_EQ(card->allocate_at(block + 100 * kMiB, {10 * kMiB}), block + 100 * kMiB);
+  EXPECT_EQ(card->allocate_at(block, {10 * kMiB}).address, block);
+  EXPECT_THROW(card->allocate_at(block + kMiB, {10 * kMiB}).address, Error);
+  EXPECT_EQ(card->allocate_at(block + 100 * kMiB, {10 * kMiB}).address, block + 100 * kMiB);
   card->check_invariants();
   EXPECT_TRUE(card.closes_cleanly());
 }
@@ -110,7 +149,7 @@ TEST_F(PoolsTest, ReleaseAfterKeepsWhatIsNeededAndReturnsTheRest) {
   };
   tick(800 * kMiB);
   for (int ticks = 0; ticks < 3; ++ticks) tick(100 * kMiB);
-  EXPECT_EQ(card.reserved(), 800 * kMiB);
+  EXPECT_EQ(card.reserved(), 808 * kMiB);
   for (int ticks = 0; ticks < 8; ++ticks) tick(100 * kMiB);
   EXPECT_LE(card.reserved(), 112 * kMiB);
   const size_t calls = mapping_calls();

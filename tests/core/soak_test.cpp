@@ -6,9 +6,9 @@
 #include <fstream>
 #include <random>
 
-#include "bridge/process.h"
 #include "fixture.h"
 #include "model/receiver.h"
+#include "process/process.h"
 
 namespace lowtide::testing {
 namespace {
@@ -138,11 +138,11 @@ TEST(SoakTest, GraphsAndSharedBlocksComeAndGo) {
     Trainer trainer(0);
     Device& device = process::device(0);
     StreamHandle side = new_stream();
-    expect_flat(5'000, [&](size_t number) {
+    expect_flat(20'000, [&](size_t number) {
       trainer.step(nullptr, side);
       const PoolId pool{0, number + 1};
       device.begin_pool_scope(
-          pool, [](StreamHandle) { return true; }, /*is_capture=*/true);
+          pool, [](StreamHandle) { return true; }, side);
       lowtide_sim_begin_capture(0, side);
       void* block = allocate(kKiB, 0, side);
       EXPECT_EQ(lowtide_sim_end_capture(0, side), 0);

@@ -89,7 +89,7 @@ TEST_F(StreamsTest, ADestroyedStreamsHandleIsNeverUsed) {
 }
 
 TEST_F(StreamsTest, ThePerThreadHandleIsADifferentStreamOnEachThread) {
-  Card card({.options = {.headroom = Quantity{.share = 1}}});
+  Card card({.options = {.headroom = Quantity{.bytes = 100 * kMiB}}});
   const Address block = card.use(8 * kMiB, kPerThread);
   card->free(block);
   std::thread([&] { EXPECT_NE(card.use(8 * kMiB, kPerThread), block); }).join();
@@ -123,7 +123,7 @@ TEST_F(StreamsTest, AStreamOfAnotherDeviceIsAwaitedInItsOwnContext) {
 }
 
 TEST_F(StreamsTest, WaitsOnceForAPeerAndThenGrows) {
-  Card card({.mib = 4096, .tuning = {.wait_deadline_seconds = 0.01}});
+  Card card({.mib = 4096, .tuning = {.deadline = std::chrono::milliseconds(10)}});
   StreamHandle receiver = new_stream();
   blocks_between_holes(card, 4);
   lowtide_sim_block(receiver);
@@ -137,7 +137,7 @@ TEST_F(StreamsTest, WaitsOnceForAPeerAndThenGrows) {
 }
 
 TEST_F(StreamsTest, OtherThreadsAllocateWhileOneWaits) {
-  Card card({.mib = 4096, .tuning = {.wait_deadline_seconds = 600}});
+  Card card({.mib = 4096, .tuning = {.deadline = std::chrono::minutes(10)}});
   StreamHandle receiver = new_stream();
   blocks_between_holes(card, 4);
   lowtide_sim_block(receiver);
@@ -149,10 +149,108 @@ TEST_F(StreamsTest, OtherThreadsAllocateWhileOneWaits) {
   card->check_invariants();
 }
 
+TEST_F(StreamsTest, OtherThreadsCarryOnWhileOneBlocksForTheCard) {
+  static Card* blocked = nullptr;
+  static size_t visits = 0;
+  for (const Mode mode : {Mode::kMoving, Mode::kFixed}) {
+    Card card({.options = {.mode = mode}});
+    blocked = &card;
+    card.use(kKiB);
+    const Address hole = card.use(100 * kMiB);
+    card->free(card.use(200 * kMiB));
+    card->free(hole);
+    lowtide_sim_observe([](const char* call) {
+      if (call != std::string_view("cuCtxSynchronize") && call != std::string_view("cuMemFree")) return;
+      std::thread([] { EXPECT_TRUE((*blocked)->free(blocked->use(kKiB))); }).join();
+      ++visits;
+    });
+    card->trim();
+    EXPECT_EQ(card.reserved(), 2 * kMiB);
+    lowtide_sim_observe(nullptr);
+  }
+  EXPECT_EQ(visits, 4);
+}
+
+TEST_F(StreamsTest, ATrimReleasesAHoleThatAnotherThreadFreesBeside) {
+  static Card* blocked = nullptr;
+  static Address neighbour;
+  Card card;
+  blocked = &card;
+  neighbour = card.use(20 * kMiB);
+  card->free(card.use(200 * kMiB));
+  lowtide_sim_observe([](const char* call) {
+    if (call == std::string_view("cuCtxSynchronize")) (*blocked)->free(neighbour);
+  });
+  card->trim();
+  lowtide_sim_observe(nullptr);
+  EXPECT_LE(card.reserved(), 32 * kMiB);
+}
+
+TEST_F(StreamsTest, ABlockingCallHoldsCapturesBack) {
+  Mutex mutex;
+  Captures captures;
+  std::atomic<bool> has_begun{false};
+  std::jthread capturer;
+  const Lock lock(mutex);
+  captures.block_in(mutex, [&] {
+    capturer = std::jthread([&] {
+      const Lock its_own(mutex);
+      captures.begin(mutex);
+      has_begun = true;
+    });
+    for (bool is_waiting = false; !is_waiting; std::this_thread::yield()) {
+      const Lock looking(mutex);
+      is_waiting = captures.any_open();
+    }
+    EXPECT_FALSE(has_begun);
+  });
+  unlocked(mutex, [&] { capturer.join(); });
+  EXPECT_TRUE(has_begun);
+}
+
+TEST_F(StreamsTest, EachTimeoutShortensTheDeadline) {
+  Card card;
+  const driver::ContextScope scope(card.gpu());
+  Mutex mutex;
+  Captures captures;
+  Fences fences(card.gpu(), captures, std::chrono::milliseconds(6));
+  StreamHandle receiver = new_stream();
+  const Lock lock(mutex);
+  for (const double seconds : {0.006, 0.003, 0.002}) {
+    lowtide_sim_block(receiver);
+    EXPECT_DOUBLE_EQ(fences.wait(mutex, *fences.take()).count(), seconds);
+    EXPECT_FALSE(fences.take());
+    lowtide_sim_unblock(receiver);
+    fences.synchronize(mutex, {});
+  }
+}
+
+TEST_F(StreamsTest, ASmallDeferredBlockDoesNotMakeALargeMissWait) {
+  Card card;
+  StreamHandle reader = new_stream();
+  const Address block = card.use(kKiB);
+  card.use(kKiB);
+  read(block, kKiB, reader);
+  card->record_stream(block, card.gpu(), reader);
+  card->free(block);
+  card.use(100 * kMiB);
+  EXPECT_EQ(card->statistics().waits, 0);
+}
+
+TEST_F(StreamsTest, AFenceThatHasPassedCostsNoWaitAndNoGrowth) {
+  Card card({.mib = 4096});
+  for (int epoch = 0; epoch < 100; ++epoch) {
+    card->free(card.use(200 * kMiB, new_stream()));
+    lowtide_sim_finish();
+  }
+  EXPECT_EQ(card->statistics().waits, 0);
+  EXPECT_EQ(lowtide_sim_peak(0), 208 * kMiB);
+}
+
 TEST_F(StreamsTest, OverlappingStreamsStopWaitingWhereThereIsRoom) {
   Card card({.mib = 4096});
   StreamHandle side = new_stream();
-  take_turns(card, side, 40);
+  take_turns(card, side, 80);
   const size_t calls = lowtide_sim_calls(nullptr);
   take_turns(card, side, 1000);
   EXPECT_EQ(lowtide_sim_calls(nullptr), calls);
@@ -180,8 +278,8 @@ TEST_F(StreamsTest, AMissOnACapturingStreamTakesNoFence) {
   blocks_between_holes(card, 4);
   StreamHandle capturing = new_stream();
   lowtide_sim_begin_capture(0, capturing);
-  EXPECT_NE(card->allocate({100 * kMiB, capturing}), Address::kNull);
-  EXPECT_EQ(card->allocate({600 * kMiB, capturing}), Address::kNull);
+  EXPECT_NE(card->allocate({100 * kMiB, capturing}).address, Address::kNull);
+  EXPECT_EQ(card->allocate({600 * kMiB, capturing}).address, Address::kNull);
   EXPECT_EQ(lowtide_sim_end_capture(0, capturing), 0);
 }
 

@@ -5,10 +5,10 @@
 #include <random>
 #include <thread>
 
-#include "bridge/books.h"
-#include "bridge/process.h"
 #include "fixture.h"
 #include "model/receiver.h"
+#include "process/accounts.h"
+#include "process/process.h"
 
 namespace lowtide::testing {
 namespace {
@@ -70,7 +70,7 @@ void report_everything() {
     const Statistics counted = statistics(ordinal);
     EXPECT_LE(counted.live_bytes, counted.reserved_bytes);
     for (const Owner& owner : owners(ordinal)) EXPECT_GT(owner.blocks, 0);
-    EXPECT_NE(books::explain_out_of_memory(device, kGiB), "");
+    EXPECT_NE(accounts::explain_out_of_memory(device, {.requested = kGiB, .card = device.usage()}), "");
     device.segments();
     device.full_statistics();
     device.reset_peaks();
@@ -85,7 +85,7 @@ void use_a_pool_briefly() {
   const auto is_this_thread = [own = std::this_thread::get_id()](StreamHandle) {
     return std::this_thread::get_id() == own;
   };
-  device.begin_pool_scope(pool, is_this_thread, /*is_capture=*/false);
+  device.begin_pool_scope(pool, is_this_thread);
   void* block = allocate(3 * kMiB, 0);
   device.end_pool_scope(pool);
   device.release_pool(pool);

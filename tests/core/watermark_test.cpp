@@ -6,25 +6,20 @@ namespace lowtide {
 namespace {
 
 constexpr size_t kPeak = 10'000 * kMiB;
+constexpr double kPriceOf500MiB = 1000 + 500 * 180;
 
 Watermark at_peak(std::optional<Quantity> headroom = {}) {
   Watermark watermark({}, headroom);
-  watermark.on_miss(kPeak);
   watermark.on_allocate(kPeak);
   watermark.on_free(kPeak / 2);
   return watermark;
 }
 
-void pass_spans(Watermark& watermark, size_t spans) {
-  for (size_t i = 0; i < spans * Tuning{}.span; ++i) watermark.on_allocate(0);
-  watermark.on_miss(0);
-}
-
-void fall_short(Watermark& watermark, size_t times, size_t spans_apart) {
-  for (size_t i = 0; i < times; ++i) {
-    pass_spans(watermark, spans_apart);
-    watermark.on_shortfall(0, 80 * kMiB);
-  }
+Watermark with_500_mib_bought() {
+  Watermark watermark = at_peak();
+  watermark.pay_rent(kPriceOf500MiB);
+  watermark.buy(500 * kMiB, kPeak + 500 * kMiB, /*request=*/0);
+  return watermark;
 }
 
 TEST(WatermarkTest, IsOnePercentAboveThePeakThatARequestWouldMake) {
@@ -33,56 +28,55 @@ TEST(WatermarkTest, IsOnePercentAboveThePeakThatARequestWouldMake) {
   EXPECT_EQ(watermark.level(15'000 * kMiB), 20'200 * kMiB);
 }
 
-TEST(WatermarkTest, RecurringMovesRaiseItToThreePercentUntilThePeakRises) {
+TEST(WatermarkTest, ALargePurchaseNeedsALargeDebt) {
   Watermark watermark = at_peak();
-  fall_short(watermark, 2, 1);
-  EXPECT_EQ(watermark.level(), 10'100 * kMiB);
-  fall_short(watermark, 1, 1);
-  EXPECT_EQ(watermark.level(), 10'180 * kMiB);
-  fall_short(watermark, 9, 1);
-  EXPECT_EQ(watermark.level(), 10'300 * kMiB);
-  watermark.on_miss(5'100 * kMiB);
-  EXPECT_EQ(watermark.level(5'100 * kMiB), 10'201 * kMiB);
+  EXPECT_FALSE(watermark.can_buy(2 * kMiB));
+  watermark.pay_rent(kPriceOf500MiB);
+  EXPECT_TRUE(watermark.can_buy(500 * kMiB));
+  EXPECT_FALSE(watermark.can_buy(501 * kMiB));
 }
 
-TEST(WatermarkTest, MovesThatNeverStopLiftTheCap) {
-  Watermark watermark = at_peak();
-  fall_short(watermark, 50, 1);
-  EXPECT_EQ(watermark.level(), 10'300 * kMiB);
-  fall_short(watermark, 30, 1);
-  EXPECT_EQ(watermark.level(), 10'600 * kMiB);
-  fall_short(watermark, 1000, 1);
-  EXPECT_EQ(watermark.level(), 11'500 * kMiB);
+TEST(WatermarkTest, APurchaseSpendsTheDebtAndRaisesTheLevel) {
+  const Watermark watermark = with_500_mib_bought();
+  EXPECT_EQ(watermark.level(), 10'500 * kMiB);
+  EXPECT_FALSE(watermark.can_buy(2 * kMiB));
 }
 
-TEST(WatermarkTest, RareMovesDoNotRaiseIt) {
+TEST(WatermarkTest, RareRentDrainsAway) {
   Watermark watermark = at_peak();
-  fall_short(watermark, 10, 9);
-  EXPECT_EQ(watermark.level(), 10'100 * kMiB);
-}
-
-TEST(WatermarkTest, StopsWaitingWhileWaitsRecur) {
-  Watermark watermark = at_peak();
-  for (int wait = 0; wait < 32; ++wait) {
-    EXPECT_TRUE(watermark.should_wait());
-    watermark.on_wait();
+  for (int step = 0; step < 100'000; ++step) {
+    if (step % 300 == 0) watermark.pay_rent(1000);
+    ASSERT_FALSE(watermark.can_buy(2 * kMiB));
+    watermark.on_allocate(kGiB);
+    watermark.on_free(kGiB);
   }
-  EXPECT_FALSE(watermark.should_wait());
-  watermark.on_growth_instead_of_wait(kPeak);
-  EXPECT_EQ(watermark.level(), 20'100 * kMiB);
-  pass_spans(watermark, 16);
-  EXPECT_TRUE(watermark.should_wait());
-  watermark.reset();
+}
+
+TEST(WatermarkTest, ARisingPeakUsesUpHeadroomAndDebt) {
+  Watermark watermark = with_500_mib_bought();
+  watermark.pay_rent(kPriceOf500MiB);
+  watermark.on_allocate(5'300 * kMiB);
+  EXPECT_EQ(watermark.level(), 10'500 * kMiB);
+  EXPECT_TRUE(watermark.can_buy(190 * kMiB));
+  EXPECT_FALSE(watermark.can_buy(210 * kMiB));
+  watermark.on_allocate(700 * kMiB);
+  EXPECT_EQ(watermark.level(), 11'110 * kMiB);
+}
+
+TEST(WatermarkTest, WhatWasBoughtOutlastsATrimButNotAnIdlePeriod) {
+  Watermark watermark = with_500_mib_bought();
+  watermark.forget_peak();
+  EXPECT_EQ(watermark.level(), 5'500 * kMiB);
+  EXPECT_EQ(watermark.level(5'000 * kMiB), 10'500 * kMiB);
+  for (size_t tick = 0; tick <= Watermark::kTicks; ++tick) watermark.tick();
   EXPECT_EQ(watermark.level(), 5'050 * kMiB);
 }
 
-TEST(WatermarkTest, AGivenHeadroomTurnsTheGovernorOff) {
+TEST(WatermarkTest, AGivenHeadroomBuysNothing) {
   Watermark watermark = at_peak(Quantity{.bytes = 50 * kMiB});
-  fall_short(watermark, 10, 1);
-  for (int wait = 0; wait < 100; ++wait) watermark.on_wait();
+  watermark.pay_rent(1e9);
   EXPECT_EQ(watermark.level(), 10'050 * kMiB);
-  EXPECT_EQ(watermark.ceiling(0), 10'050 * kMiB);
-  EXPECT_TRUE(watermark.should_wait());
+  EXPECT_FALSE(watermark.can_buy(2 * kMiB));
 }
 
 }  // namespace

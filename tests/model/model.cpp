@@ -15,11 +15,7 @@ CardSetup Model::choose_setup() {
   setup.options.mode = std::array{Mode::kMoving, Mode::kMoving, Mode::kStationary, Mode::kFixed}[choose_(4)];
   if (choose_(3) == 0) setup.options.headroom = Quantity{};
   if (choose_(4) == 0) setup.options.limit = Quantity{.share = 0.75};
-  setup.tuning.span = 20;  // so that short runs reach the governor
-  setup.tuning.tolerated_waits = 1 + choose_(16);
-  setup.tuning.trims_in_habit = std::array{size_t{0}, size_t{1}, kUnlimited, kUnlimited}[choose_(4)];
-  setup.tuning.longest_chunk_share = 0.125;
-  setup.tuning.tolerated_pinned_share = 0.5;
+  setup.tuning.price_of_mib = std::array{10, 180}[choose_(2)];  // so that short runs buy too
   return setup;
 }
 
@@ -76,20 +72,12 @@ void Model::allocate_in(PoolId pool) {
   const size_t stream = choose_joined_stream();
   const size_t bytes = choose_size();
   const OwnerId owner{static_cast<uint32_t>(last_mark_ % 5)};
-  const Address block = card_->allocate({bytes, streams_[stream].handle, {owner}});
+  const Address block = card_->allocate({bytes, streams_[stream].handle, {owner}}).address;
   if (block == Address::kNull) {
     ++out_of_memory_;
     return pool == PoolId{} ? check_does_not_fit(bytes) : void();
   }
-  const Backing backing = *card_->backing_of(block);
-  if (backing.chunk_size != 0 && backing.memory != outer(backing.block, backing.chunk_size)) {
-    LOWTIDE_CHECK(backing.pool == PoolId{} && setup_.tuning.trims_in_habit != kUnlimited);
-    const size_t longest = share_of(setup_.mib * kMiB, setup_.tuning.longest_chunk_share);
-    LOWTIDE_CHECK_OP(backing.block.begin - backing.memory.begin, <, longest);
-    LOWTIDE_CHECK_OP(backing.memory.end() - backing.block.end(), <, longest);
-    ++reached_["blocks in long chunks"];
-  }
-  const PoolId source = backing.pool;
+  const PoolId source = card_->backing_of(block)->pool;
   if (source != pool) {
     const auto is_lender = [&](const MemPool& other) { return other.id == source && other.lends; };
     LOWTIDE_CHECK(pool == PoolId{} && std::any_of(pools_.begin(), pools_.end(), is_lender));
@@ -101,8 +89,9 @@ void Model::allocate_in(PoolId pool) {
 void Model::allocate_where_a_block_was() {
   const size_t stream = choose_joined_stream();
   try {
-    const Address block = card_->allocate_at(last_freed_.begin, {last_freed_.size, streams_[stream].handle});
-    if (block == Address::kNull) return;
+    const Address block =
+        card_->allocate_at(last_freed_.begin, {last_freed_.size, streams_[stream].handle}).address;
+    if (block == Address::kNull) return void(++out_of_memory_);
     LOWTIDE_CHECK_OP(block, ==, last_freed_.begin);
     admit(block, {last_freed_.size, 0, stream, OwnerId::kNone, {}});
     ++reached_["blocks at chosen addresses"];
@@ -118,6 +107,7 @@ void Model::admit(Address block, Shadow shadow) {
   check_is_vacant({block, shadow.bytes});
   lowtide_sim_touch(0, streams_[shadow.stream].handle, pointer_to(block), shadow.bytes, 1);
   stamp(block, shadow.bytes, shadow.mark = ++last_mark_);
+  note_use_of_pool(shadow.pool, {block, shadow.bytes});
   live_.emplace(block, std::move(shadow));
 }
 
@@ -168,6 +158,13 @@ void Model::replace_stream() {
   ++reached_["destroyed streams"];
 }
 
+void Model::trim() {
+  card_->trim();
+  if (!is_judged()) return;
+  LOWTIDE_CHECK_OP(lowtide_sim_used(0), <=, most_that_is_held());
+  ++reached_["judged trims"];
+}
+
 void Model::change_limit() { card_->set_fraction(fraction_ = 1 - 0.25 * static_cast<double>(choose_(3))); }
 
 void Model::let_neighbour_grow_or_shrink() {
@@ -202,6 +199,7 @@ Model::Reached Model::finish() {
   LOWTIDE_CHECK_OP(lowtide_sim_hazards(), ==, 0);
   reached_["moves"] = card_->statistics().moves;
   reached_["waits"] = card_->statistics().waits;
+  reached_["purchases"] = card_.decided("buy", "debt");
   reached_["out of memory"] = out_of_memory_;
   LOWTIDE_CHECK(card_.closes_cleanly());
   return reached_;

@@ -6,6 +6,7 @@
 
 #include <functional>
 #include <map>
+#include <set>
 #include <vector>
 
 #include "core/card.h"
@@ -70,7 +71,7 @@ class Model {
   void read_elsewhere_and_free();
   void record_another_stream();
   void replace_stream();
-  void trim() { card_->trim(); }
+  void trim();
   void tick() { card_->release_unneeded(); }
   void change_limit();
   void let_neighbour_grow_or_shrink();
@@ -87,6 +88,10 @@ class Model {
   size_t limit() const;
   void check() const;
   void check_is_vacant(Span span) const;
+  bool is_judged() const;
+  size_t chunk_for(size_t bytes) const;
+  void note_use_of_pool(PoolId pool, Span block);
+  size_t most_that_is_held() const;
   void check_does_not_fit(size_t bytes);
   void note_driver_error();
 
@@ -100,6 +105,7 @@ class Model {
   Span last_freed_;
   std::vector<Graph> graphs_;
   std::vector<MemPool> pools_;
+  std::map<PoolId, std::set<Address>> pages_of_pools_;
   StreamHandle graph_stream_ = new_stream();
   bool is_capturing_ = false;
   uint64_t last_mark_ = 0;

@@ -1,5 +1,4 @@
 #include <cstdio>
-#include <set>
 
 #include "base/log.h"
 #include "model/model.h"
@@ -15,6 +14,9 @@ void Model::check() const {
   std::map<OwnerId, size_t> bytes_by_owner;
   for (const auto& [block, shadow] : live_) {
     LOWTIDE_CHECK(intact(block, shadow.bytes, shadow.mark));
+    // The simulator's memory is the host's, so this faults where the margin is not mapped.
+    if (card_->backing_of(block)->chunk_size != 0)
+      (void)*static_cast<volatile char*>(pointer_to(block + shadow.bytes + setup_.tuning.margin - 1));
     // A pool that does not split hands out more than was asked for.
     const size_t size =
         shadow.pool == PoolId{} ? round_up(shadow.bytes, kAlignment) : card_->backing_of(block)->block.size;
@@ -55,22 +57,46 @@ void Model::check_is_vacant(Span span) const {
   }
 }
 
-// Out of memory is right only if the chunks that live blocks touch, and the pools, leave no room.
-void Model::check_does_not_fit(size_t bytes) {
-  if (setup_.options.mode == Mode::kFixed || is_capturing_ || lowtide_sim_faults_fired() != 0) return;
-  const auto chunk_for = [&](size_t size) {
-    return size <= setup_.tuning.largest_small ? setup_.tuning.small_chunk : setup_.tuning.large_chunk;
-  };
-  size_t needed = round_up(bytes, chunk_for(bytes));
-  std::set<Address> pinned;
+// Plain segments and captures strand what they must, and a failed driver call excuses anything.
+bool Model::is_judged() const {
+  return setup_.options.mode != Mode::kFixed && !is_capturing_ && lowtide_sim_faults_fired() == 0;
+}
+
+size_t Model::chunk_for(size_t bytes) const { return bytes <= kMiB ? 2 * kMiB : 8 * kMiB; }
+
+// A pool keeps what it has had: a graph's the chunks, and another the segment, which may be a shared one.
+void Model::note_use_of_pool(PoolId pool, Span block) {
+  if (pool == PoolId{}) return;
+  const bool is_graphs =
+      std::none_of(pools_.begin(), pools_.end(), [&](const MemPool& each) { return each.id == pool; });
+  const bool may_share = block.size > kMiB && block.size < 10 * kMiB;
+  const Span held = is_graphs ? outer({block.begin, block.size + setup_.tuning.margin}, chunk_for(block.size))
+                              : outer({block.begin, may_share ? 20 * kMiB : block.size}, kPage);
+  for (Address page = held.begin; page < held.end(); page = page + kPage) pages_of_pools_[pool].insert(page);
+}
+
+// What may stay reserved once everything idle has gone. It comes from the addresses and sizes that the
+// program has seen, and never from the allocator's own account, which would excuse whatever that strands.
+size_t Model::most_that_is_held() const {
+  std::set<Address> pages;
+  std::set<PoolId> pools;
+  for (const Graph& graph : graphs_) pools.insert(graph.pool);
+  for (const MemPool& pool : pools_) pools.insert(pool.id);
   for (const auto& [block, shadow] : live_) {
-    const size_t chunk_size = chunk_for(shadow.bytes);
-    const Span chunks = shadow.pool == PoolId{} ? card_->backing_of(block)->memory : Span{};
-    for (Address chunk = chunks.begin; chunk < chunks.end(); chunk = chunk + chunk_size)
-      needed += pinned.insert(chunk).second ? chunk_size : 0;
+    pools.insert(shadow.pool);
+    if (shadow.pool != PoolId{}) continue;
+    const Span held = outer({block, shadow.bytes + setup_.tuning.margin}, chunk_for(shadow.bytes));
+    for (Address page = held.begin; page < held.end(); page = page + kPage) pages.insert(page);
   }
-  for (const SegmentView& segment : card_->segments())
-    needed += segment.pool != PoolId{} ? segment.span.size : 0;
+  size_t count = pages.size();
+  for (const auto& [pool, used] : pages_of_pools_) count += pools.contains(pool) ? used.size() : 0;
+  return count * kPage;
+}
+
+// Out of memory is right only if that leaves no room.
+void Model::check_does_not_fit(size_t bytes) {
+  if (!is_judged()) return;
+  const size_t needed = most_that_is_held() + round_up(bytes + setup_.tuning.margin, chunk_for(bytes));
   LOWTIDE_CHECK_OP(needed, >, std::min(limit(), setup_.mib * kMiB - neighbour_bytes_));
   ++reached_["justified refusals"];
 }

@@ -33,8 +33,7 @@ class PlainSegments final : public SegmentSource {
 class InPool {
  public:
   InPool(Card& card, PoolId pool) : card_(card), pool_(pool) {
-    card->begin_pool_scope(
-        pool, [](StreamHandle) { return true; }, /*is_capture=*/false);
+    card->begin_pool_scope(pool, [](StreamHandle) { return true; });
   }
   ~InPool() {
     LOWTIDE_CHECK(succeeds([&] {
@@ -54,14 +53,14 @@ class InPool {
 void Model::capture_graph() {
   const PoolId pool{0, ++last_mark_};
   card_->begin_pool_scope(
-      pool, [this](StreamHandle stream) { return stream == graph_stream_; }, /*is_capture=*/true);
+      pool, [this](StreamHandle stream) { return stream == graph_stream_; }, graph_stream_);
   lowtide_sim_begin_capture(0, graph_stream_);
   is_capturing_ = true;
   std::vector<Span> scratch;
   const bool driver_failed = !succeeds([&] {
     for (size_t count = choose_(4); count > 0; --count) {
       const size_t bytes = choose_size();
-      const Address block = card_->allocate({bytes, graph_stream_});
+      const Address block = card_->allocate({bytes, graph_stream_}).address;
       block != Address::kNull ? scratch.push_back({block, bytes}) : void(++out_of_memory_);
       if (!live_.empty()) free_some_block();
       if (choose_(2) == 0) allocate();  // on a stream that is not capturing
@@ -72,7 +71,7 @@ void Model::capture_graph() {
   is_capturing_ = false;
   card_->end_pool_scope(pool);
   if (driver_failed) note_driver_error();
-  for (const Span block : scratch) check_is_vacant(block);
+  for (const Span block : scratch) check_is_vacant(block), note_use_of_pool(pool, block);
   graphs_.push_back({pool, scratch});
 
   const Checkpoint with_all = card_->checkpoint(pool);

@@ -158,7 +158,7 @@ def test_out_of_memory_names_the_leak():
             total[0] = total[0] + model(batch(96)).mean()
 
     message = out_of_memory(evaluate)
-    assert re.search(r"\nThe card: .* live, .* pinned .* idle, 0 bytes outside this allocator", message)
+    assert re.search(r"\nThe card: .* live, .* stranded .* idle, 0 bytes outside this allocator", message)
     assert re.search(r"\nLargest owners: Net\.blocks\.\d \(forward\)", message)
     assert re.search(r"eak: Net\.blocks\.\d \(forward\) has kept .*models\.py:\d+, held by .*`total", message)
     assert message.endswith("Without the leak, this allocation would fit.")

@@ -6,7 +6,7 @@
 #include "adapter/profiler.h"
 #include "adapter/tagging.h"
 #include "adapter/uncached.h"
-#include "bridge/books.h"
+#include "process/accounts.h"
 
 namespace lowtide::adapter {
 namespace {
@@ -24,9 +24,9 @@ void run_free_memory_callbacks() {
   // Programs make a first tensor in order to get a context for the driver calls that follow.
   device.gpu().bind_thread_if_unbound();
   run_free_memory_callbacks();
-  const Address address = process::allocate(index, request);
-  if (address == Address::kNull) throw_out_of_memory(device, request);
-  books::on_growth(index, request.bytes);
+  const auto [address, refusal] = process::allocate(index, request);
+  if (refusal) throw_out_of_memory(device, *refusal, request.stream);
+  accounts::on_growth(index, request.bytes);
   return address;
 }
 
@@ -46,8 +46,8 @@ inline void* Allocator::allocate_block(c10::DeviceIndex index, size_t bytes, cud
   if (is_profiled()) [[unlikely]] {
     profile_allocation(block);
   }
-  if (books::site_finder.load(std::memory_order_relaxed) != nullptr) [[unlikely]] {
-    books::sample_site(process::device(index), address_of(block));
+  if (accounts::site_finder.load(std::memory_order_relaxed) != nullptr) [[unlikely]] {
+    accounts::sample_site(process::device(index), address_of(block));
   }
   return block;
 }

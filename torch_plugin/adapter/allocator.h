@@ -7,7 +7,7 @@
 #include "adapter/history.h"
 #include "adapter/out_of_memory.h"
 #include "adapter/torch_versions.h"
-#include "bridge/process.h"
+#include "process/process.h"
 
 namespace lowtide::adapter {
 

@@ -2,7 +2,7 @@
 
 #include <chrono>
 
-#include "driver/error.h"
+#include "base/failures.h"
 
 namespace lowtide::adapter {
 namespace {

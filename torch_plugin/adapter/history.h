@@ -7,8 +7,8 @@
 #include <mutex>
 #include <set>
 
-#include "accounting/trace.h"
 #include "adapter/torch_versions.h"
+#include "process/process.h"
 
 namespace lowtide::adapter {
 

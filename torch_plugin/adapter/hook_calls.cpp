@@ -5,8 +5,8 @@
 #include "adapter/module_table.h"
 #include "adapter/python_abi.h"
 #include "adapter/tagging.h"
-#include "bridge/books.h"
-#include "driver/error.h"
+#include "base/failures.h"
+#include "process/accounts.h"
 
 namespace lowtide::adapter {
 namespace {
@@ -87,8 +87,8 @@ extern "C" [[gnu::visibility("default")]] int lowtide_adapter_add_hook_calls(PyO
       built_in<1>("is_inside", [](Numbers given) { return label_stack::is_inside(kind_of(given[0])); }),
       built_in<0>("current_owner", [](Numbers) { return label_stack::current().owner; }),
       built_in<0>("backward_has_run", [](Numbers) { return backward_has_run_since_asked(); }),
-      built_in<0>("count_call", [](Numbers) { books::clock().on_call(); }),
-      built_in<0>("count_optimizer_step", [](Numbers) { books::clock().on_optimizer_step(); }),
+      built_in<0>("count_call", [](Numbers) { accounts::clock().on_call(); }),
+      built_in<0>("count_optimizer_step", [](Numbers) { accounts::clock().on_optimizer_step(); }),
       PyMethodDef{}};
   return PyModule_AddFunctions(module, functions.data());
 }

@@ -5,7 +5,7 @@
 
 #include "adapter/history.h"
 #include "base/text.h"
-#include "bridge/books.h"
+#include "process/accounts.h"
 
 namespace lowtide::adapter {
 
@@ -22,19 +22,18 @@ Observers& observers() {
   return *instance;
 }
 
-void tell_observers(c10::DeviceIndex index, size_t bytes, size_t reserved, size_t limit,
-                    driver::CardMemory card) {
+void tell_observers(c10::DeviceIndex index, size_t bytes, const CardUsage& card) {
   std::unique_lock lock(observers().mutex);
   const auto of_failures = observers().of_failures;
   const auto of_rejections = observers().of_rejections;
   lock.unlock();
 #if LOWTIDE_HAS_OOM_REJECTION
-  if (native::CUDAAllocatorConfig::throw_on_cudamalloc_oom() && reserved + bytes > limit) {
+  if (native::CUDAAllocatorConfig::throw_on_cudamalloc_oom() && card.reserved + bytes > card.allowed) {
     ++rejections(index);
-    for (const auto& observer : of_rejections) observer(index, bytes, reserved, card.total);
+    for (const auto& observer : of_rejections) observer(index, bytes, card.reserved, card.total);
   }
 #endif
-  for (const auto& observer : of_failures) observer(index, bytes, limit, card.free);
+  for (const auto& observer : of_failures) observer(index, bytes, card.allowed, card.free);
 }
 
 }  // namespace
@@ -55,28 +54,25 @@ std::atomic<int64_t>& rejections(c10::DeviceIndex device) {
 }
 
 // Accelerate, Lightning and PyTorch's tests match the first two sentences, so their wording is PyTorch's.
-void throw_out_of_memory(Device& device, const Request& request) {
+void throw_out_of_memory(Device& device, const Refusal& refusal, StreamHandle stream) {
   constexpr size_t kExabyte = size_t{1} << 60;
-  const size_t bytes = request.bytes;
+  const size_t bytes = refusal.requested;
   TORCH_CHECK_WITH(OutOfMemoryError, bytes < kExabyte,
                    "CUDA out of memory. Tried to allocate more than 1EB memory.");
 
   const auto index = static_cast<c10::DeviceIndex>(device.gpu().ordinal());
-  const driver::CardMemory card = device.gpu().memory();
-  const Counters held = device.statistics().all;
-  const size_t limit = device.limit();
-  const size_t live = held.live_bytes.current();
-  history().record(Action::OOM, index, {Address{card.free}, bytes}, identify(request.stream));
-  c10::reportOutOfMemoryToProfiler(static_cast<int64_t>(bytes), live, held.reserved_bytes.current(),
+  const CardUsage& card = refusal.card;
+  history().record(Action::OOM, index, {Address{card.free}, bytes}, identify(stream));
+  c10::reportOutOfMemoryToProfiler(static_cast<int64_t>(bytes), card.live, card.reserved,
                                    c10::Device(c10::kCUDA, index));
-  tell_observers(index, round_up(bytes, kAlignment), held.reserved_bytes.current(), limit, card);
+  tell_observers(index, round_up(bytes, kAlignment), card);
   TORCH_CHECK_WITH(OutOfMemoryError, false, "CUDA out of memory. Tried to allocate ", format_bytes(bytes),
                    ". GPU ", device.gpu().ordinal(), " has a total capacity of ", format_bytes(card.total),
                    " of which ", format_bytes(card.free), " is free. ",
-                   limit < card.total ? format_bytes(limit) + " allowed; " : "", "Of the allocated memory ",
-                   format_bytes(live), " is allocated by PyTorch, and ",
-                   format_bytes(held.reserved_bytes.current() - live),
-                   " is reserved by PyTorch but unallocated.", books::explain_out_of_memory(device, bytes));
+                   card.allowed < card.total ? format_bytes(card.allowed) + " allowed; " : "",
+                   "Of the allocated memory ", format_bytes(card.live), " is allocated by PyTorch, and ",
+                   format_bytes(card.reserved - card.live), " is reserved by PyTorch but unallocated.",
+                   accounts::explain_out_of_memory(device, refusal));
 }
 
 }  // namespace lowtide::adapter

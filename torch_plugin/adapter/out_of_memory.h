@@ -3,7 +3,7 @@
 #include <atomic>
 
 #include "adapter/torch_versions.h"
-#include "device/device.h"
+#include "process/process.h"
 
 namespace lowtide::adapter {
 
@@ -14,6 +14,6 @@ void add_rejection_observer(native::OutOfMemoryObserver observer);
 std::atomic<int64_t>& rejections(c10::DeviceIndex device);
 
 // Throws what Python sees as torch.OutOfMemoryError.
-[[noreturn]] void throw_out_of_memory(Device& device, const Request& request);
+[[noreturn]] void throw_out_of_memory(Device& device, const Refusal& refusal, StreamHandle stream);
 
 }  // namespace lowtide::adapter

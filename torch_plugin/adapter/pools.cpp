@@ -38,9 +38,13 @@ void Allocator::beginAllocateToPool(c10::DeviceIndex index, c10::MempoolId_t poo
   // A scope need not mean a capture, and before 2.13 nothing says which does. But only a capture's scope
   // begins with a filter that refuses the caller's own stream: it accepts streams once they are capturing.
   // A conditional node's scope begins inside its parent's capture.
-  const bool is_capture = !filter(c10::cuda::getCurrentCUDAStream(index)) ||
-                          c10::cuda::currentStreamCaptureStatusMayInitCtx() != c10::cuda::CaptureStatus::None;
-  translating([&] { device(index).begin_pool_scope(pool, std::move(filter), is_capture); });
+  cudaStream_t stream = c10::cuda::getCurrentCUDAStream(index);
+  const bool is_capture =
+      !filter(stream) || c10::cuda::currentStreamCaptureStatusMayInitCtx() != c10::cuda::CaptureStatus::None;
+  translating([&] {
+    device(index).begin_pool_scope(pool, std::move(filter),
+                                   is_capture ? std::optional(stream) : std::nullopt);
+  });
 }
 
 void Allocator::endAllocateToPool(c10::DeviceIndex index, c10::MempoolId_t pool) {
@@ -107,8 +111,9 @@ c10::DataPtr Allocator::allocateWithAddress(size_t bytes, void* address) {
   const c10::DeviceIndex index = c10::cuda::current_device();
   const Request request{bytes, c10::cuda::getCurrentCUDAStream(index), current_label()};
   const History::Stack stack(native::RecordContext::STATE);
-  const Address block = translating([&] { return device(index).allocate_at(address_of(address), request); });
-  if (block == Address::kNull) throw_out_of_memory(device(index), request);
+  const auto [block, refusal] =
+      translating([&] { return device(index).allocate_at(address_of(address), request); });
+  if (refusal) throw_out_of_memory(device(index), *refusal, request.stream);
   return owning(block, index);
 }
 #endif

@@ -1,6 +1,6 @@
 #include "adapter/profiler.h"
 
-#include "bridge/process.h"
+#include "process/process.h"
 
 namespace lowtide::adapter {
 namespace {

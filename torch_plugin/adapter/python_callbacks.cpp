@@ -6,7 +6,7 @@
 #include <utility>
 
 #include "adapter/python_abi.h"
-#include "bridge/books.h"
+#include "process/accounts.h"
 
 namespace lowtide::adapter {
 namespace {
@@ -61,13 +61,13 @@ void observe_growth(int device, size_t bytes) {
 // Both are called with the GIL held, and take null for no callback.
 extern "C" [[gnu::visibility("default")]] void lowtide_adapter_set_site_finder(PyObject* callback) {
   python_site_finder = callback;
-  books::site_finder = callback != nullptr ? find_site : nullptr;
+  accounts::site_finder = callback != nullptr ? find_site : nullptr;
 }
 
 extern "C" [[gnu::visibility("default")]] void lowtide_adapter_observe_growth(PyObject* callback,
                                                                               uint64_t ignored_devices) {
   python_growth_observer = callback;
-  books::observe_growth(callback != nullptr ? observe_growth : nullptr, ignored_devices);
+  accounts::observe_growth(callback != nullptr ? observe_growth : nullptr, ignored_devices);
 }
 
 }  // namespace lowtide::adapter

@@ -6,7 +6,6 @@
 #include "adapter/allocator.h"
 #include "adapter/errors.h"
 #include "adapter/uncached.h"
-#include "sharing/sharing.h"
 
 namespace lowtide::adapter {
 

@@ -20,8 +20,8 @@ c10::CachingAllocator::StatArray stats_of(const ScaledCounter& counter) {
 
 // As for PyTorch's expandable segments, mapped memory is left out of `segment` and `inactive_split`.
 c10::CachingDeviceAllocator::DeviceStats Allocator::getDeviceStats(c10::DeviceIndex index) {
-  const FullStatistics full = device(index).full_statistics();
-  const DeviceStatistics& statistics = full.kept;
+  const Meter full = device(index).full_statistics();
+  const DeviceStatistics& statistics = full.statistics;
   const auto all_small_large = [&](Counter Counters::*counter) -> c10::CachingAllocator::StatArray {
     return {stat_of(statistics.all.*counter), stat_of(statistics.by_scale[0].*counter),
             stat_of(statistics.by_scale[1].*counter)};
@@ -40,13 +40,13 @@ c10::CachingDeviceAllocator::DeviceStats Allocator::getDeviceStats(c10::DeviceIn
   stats.num_device_alloc = static_cast<int64_t>(statistics.events.growths);
   stats.num_device_free = static_cast<int64_t>(statistics.events.shrinks);
   stats.max_split_size = -1;  // PyTorch's way of saying that there is none
-  stats.inactive_split = stats_of(full.slow.split_blocks);
-  stats.inactive_split_bytes = stats_of(full.slow.split_bytes);
+  stats.inactive_split = stats_of(full.split_blocks);
+  stats.inactive_split_bytes = stats_of(full.split_bytes);
 #if LOWTIDE_HAS_OOM_REJECTION
   stats.num_oom_rejections = rejections(index);
 #endif
 #if LOWTIDE_TORCH_SINCE(13)
-  for (const auto& [pool, reserved] : full.slow.reserved_by_pool)
+  for (const auto& [pool, reserved] : full.reserved_by_pool)
     stats.reserved_bytes_by_private_pools[pool] = stats_of(reserved);
 #endif
   return stats;

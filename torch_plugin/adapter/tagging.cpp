@@ -5,7 +5,7 @@
 
 #include "adapter/forward_log.h"
 #include "adapter/torch_versions.h"
-#include "driver/error.h"
+#include "base/failures.h"
 #include LOWTIDE_AUTOGRAD_NODE_HEADER
 
 namespace lowtide::adapter {

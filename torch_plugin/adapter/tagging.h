@@ -1,6 +1,6 @@
 #pragma once
 
-#include "accounting/label_stack.h"
+#include "process/accounts.h"
 
 namespace lowtide::adapter {
 

@@ -1,0 +1,48 @@
+#include "arenas/fixed_arena.h"
+
+#include <atomic>
+
+namespace lowtide {
+
+FixedArena::~FixedArena() {
+  if (source_ != nullptr) return;
+  for (const auto& segment : serials_) try_twice([&] { driver::free_segment(segment.first); });
+}
+
+// Middling requests share a segment, or rounding each to whole pages would waste up to half.
+Site FixedArena::new_site(size_t size, bool thorough) const {
+  constexpr size_t kShared = 20 * kMiB;
+  const bool shares = category().scale == Scale::kLarge && size < kShared / 2 && !thorough;
+  return {{nullptr, {Address::kNull, size}}, shares ? kShared : round_up(size, kPage)};
+}
+
+Block* FixedArena::build(Mutex& mutex, const Site& site, StreamHandle handle, bool /*during_capture*/) {
+  // One count for all arenas: NCCL registers a pool's segments in the order made, which must match across
+  // ranks.
+  static std::atomic<uint64_t> last_serial{0};
+  const StreamId stream = identify(handle);
+  if (site.place.near != nullptr) return carve(site.place.near, site.place.span, lane(stream));
+  const Span segment{source_ != nullptr
+                         ? unlocked(mutex, [&] { return source_->allocate(site.needed, handle); })
+                         : driver::allocate_segment(site.needed).value_or(Span{}).begin,
+                     site.needed};
+  if (segment.begin == Address::kNull) return nullptr;
+  Block* whole = fill(add_region(segment, stream), segment, lane(stream));
+  serials_[segment.begin] = ++last_serial;
+  on_backing(/*gained=*/true, segment, stream);
+  return carve(whole, {segment.begin, site.place.span.size}, lane(stream));
+}
+
+void FixedArena::give_up(const std::vector<Idle>& idle) {
+  supply().returned.reserve(supply().returned.size() + idle.size());
+  for (const auto& [place, segment] : idle) {
+    const StreamId stream = place.near->lane->stream;
+    vacate(place.near, segment);
+    remove_region(segment.begin);
+    serials_.erase(segment.begin);
+    supply().returned.push_back({source_, segment.begin});
+    on_backing(/*gained=*/false, segment, stream);
+  }
+}
+
+}  // namespace lowtide

@@ -1,0 +1,28 @@
+#pragma once
+
+#include "arenas/arena.h"
+
+namespace lowtide {
+
+// Plain segments, each a region of its own: for where virtual memory is refused or unwanted, and for pools
+// whose memory other libraries register. Nothing moves, and a segment is given up only when all of it is
+// idle.
+class FixedArena final : public Arena {
+ public:
+  // With no source, segments come from the driver.
+  FixedArena(Shared& shared, const Category& category, std::shared_ptr<SegmentSource> source)
+      : Arena(shared, category, {}), source_(std::move(source)) {}
+  ~FixedArena() override;
+
+  Site new_site(size_t size, bool thorough) const override;
+  Block* build(Mutex& mutex, const Site& site, StreamHandle handle, bool during_capture) override
+      LOWTIDE_REQUIRES(mutex);
+  void give_up(const std::vector<Idle>& idle) override;
+  uint64_t serial_of(Span backed) const override { return serials_.at(region_of(backed.begin).span.begin); }
+
+ private:
+  const std::shared_ptr<SegmentSource> source_;
+  std::map<Address, uint64_t> serials_;  // by segment
+};
+
+}  // namespace lowtide

@@ -1,0 +1,110 @@
+#include "heaps/memory.h"
+
+#include "arenas/expandable_arena.h"
+#include "arenas/fixed_arena.h"
+#include "backing/probe.h"
+
+namespace lowtide {
+
+bool Memory::open() {
+  if (ordinary || captures.any_open()) return ordinary.has_value();  // the probe unmaps
+  card_size = gpu.total_memory();
+  const Probe probe = options.mode != Mode::kFixed ? probe_virtual_memory(gpu) : Probe{};
+  if (probe.verdict == Probe::Verdict::kCardFull) return false;
+  static std::atomic<bool> has_warned{false};
+  if (probe.verdict == Probe::Verdict::kWorks) {
+    supply.kind = probe.kind;
+    supply.granularity = probe.granularity;
+  } else if (!probe.refusal.empty() && !has_warned.exchange(true)) {
+    warn(
+        "CUDA virtual memory was refused: " + probe.refusal +
+        ". Using fixed segments, which cannot be defragmented. Set LOWTIDE_CONF=mode:fixed to silence this.");
+  }
+  supply.readers.push_back(gpu.ordinal());
+  ordinary = make_heap(nullptr);
+  watermark.set_large_chunk(ordinary->large_chunk());
+  return true;
+}
+
+Heap Memory::make_heap(const Pool* pool) {
+  const PoolId id = pool != nullptr ? pool->id : PoolId{};
+  if (supply.granularity == 0 || (pool != nullptr && !pool->expands)) {
+    const auto plain = [&](Scale scale) {
+      return std::make_unique<FixedArena>(*this, Category{scale, id, /*is_plain=*/true},
+                                          pool != nullptr ? pool->source : nullptr);
+    };
+    return {plain(Scale::kSmall), nullptr, plain(Scale::kLarge)};
+  }
+  const auto expandable = [&](Scale scale, size_t region_size) {
+    const size_t chunk = scale == Scale::kSmall ? kPage : tuning.large_chunk(card_size);
+    return std::make_unique<ExpandableArena>(
+        *this, Category{scale, id}, Grain{round_up(chunk, supply.granularity), tuning.margin}, region_size);
+  };
+  // Moves leave vacancies between live blocks, so large blocks need several times the card in addresses.
+  if (pool == nullptr) {
+    return {expandable(Scale::kSmall, card_size), expandable(Scale::kLarge, card_size),
+            expandable(Scale::kLarge, 4 * card_size)};
+  }
+  // Pools never move, and a program may have thousands, which must all fit in the process's 128 TiB.
+  return {expandable(Scale::kSmall, std::min(card_size, kGiB)), nullptr,
+          expandable(Scale::kLarge, std::min(card_size, 32 * kGiB))};
+}
+
+Heap& Memory::heap_of(Pool* pool) {
+  if (pool != nullptr && !pool->heap) pool->heap = make_heap(pool);
+  return *(pool != nullptr ? pool->heap : ordinary);
+}
+
+std::vector<Arena*> Memory::all_arenas() const {
+  std::vector<Arena*> arenas = ordinary ? ordinary->arenas() : std::vector<Arena*>();
+  for (const auto& [id, pool] : pools.all()) {
+    if (pool->heap) arenas.insert(arenas.end(), pool->heap->arenas().begin(), pool->heap->arenas().end());
+  }
+  return arenas;
+}
+
+// The peer is a reader only once every grant has succeeded, so a failed call leaves nothing to undo.
+void Memory::open_to(int peer) {
+  if (std::count(supply.readers.begin(), supply.readers.end(), peer) > 0) return;
+  for (const Arena* arena : all_arenas()) {
+    const driver::ContextScope scope(gpu);
+    if (const ChunkMap* chunks = arena->chunks()) chunks->open_to(peer);
+  }
+  supply.readers.push_back(peer);
+}
+
+Block* Memory::take_from(Pool& pool, StreamId stream, size_t size) {
+  Arena& arena = heap_of(&pool).arena_for(size);
+  Block* hole = Layout::best_fit(arena.lane(stream), size);
+  return hole != nullptr ? arena.take(hole, pool.splits ? size : hole->size) : nullptr;
+}
+
+[[gnu::noinline]] void Memory::defer(Block* block) noexcept {
+  block->state = BlockState::kDeferred;
+  deferred.defer(block, fences.now(), /*may_record=*/!captures.any_open());
+  deferred.take_finished([&](Block* finished) { pool(finished); });
+}
+
+void Memory::collect() {
+  if (captures.any_open()) return;
+  fences.poll();
+  deferred.poll();
+  deferred.on_fence_passed(gpu, fences.safe());
+  deferred.take_finished([&](Block* finished) { pool(finished); });
+}
+
+void Memory::synchronize(Mutex& mutex, std::set<driver::Gpu*> other_devices) {
+  other_devices.merge(deferred.awaited_devices());
+  const Epoch ended = fences.synchronize(mutex, other_devices);
+  for (driver::Gpu* other : other_devices) deferred.on_fence_passed(*other, ended);
+  collect();
+}
+
+size_t Memory::limit() const {
+  if (fraction == 1 && !options.limit) return kUnlimited;
+  const size_t card = card_size != 0 ? card_size : gpu.total_memory();
+  return std::min(fraction < 1 ? share_of(card, fraction) : kUnlimited,
+                  options.limit ? options.limit->of(card) : kUnlimited);
+}
+
+}  // namespace lowtide

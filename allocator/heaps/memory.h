@@ -1,0 +1,98 @@
+// All that a device's lock guards, but for the table of live blocks. The files beside this one work on it.
+#pragma once
+
+#include "heaps/pools.h"
+#include "policy/decisions.h"
+#include "policy/options.h"
+#include "policy/watermark.h"
+#include "streams/deferred_frees.h"
+#include "streams/fences.h"
+
+namespace lowtide {
+
+struct Request {
+  size_t bytes = 0;  // more than zero
+  StreamHandle stream = nullptr;
+  Label label = {};
+};
+
+// It makes no driver call until it is opened. Whatever does needs a ContextScope.
+struct Memory : Arena::Shared {
+  Memory(driver::Gpu& gpu, Options options, const Tuning& tuning)
+      : gpu(gpu), options(std::move(options)), tuning(tuning) {}
+
+  // Finds out what the driver can do, and makes the ordinary heap. False if the card is too full to tell.
+  bool open();
+  // The pool's heap, made if need be, or for null the ordinary one.
+  Heap& heap_of(Pool* pool);
+  std::vector<Arena*> all_arenas() const;
+  void open_to(int peer);
+
+  // A hit, or null.
+  Block* take(const Request& request) {
+    if (!ordinary || request.bytes > SizeClasses::kLargestBlock) return nullptr;
+    const size_t size = round_up(request.bytes, kAlignment);
+    if (pools.has_scopes()) [[unlikely]] {
+      if (const std::shared_ptr<Pool> pool = pools.route(request.stream))
+        return take_from(*pool, identify(request.stream), size);
+    }
+    return ordinary->take(identify(request.stream), size);
+  }
+  Block* take_from(Pool& pool, StreamId stream, size_t size);
+
+  // Counts a block that the program is about to get.
+  void hand_out(Block* block, size_t requested) noexcept {
+    const Category& category = arena_of(*block).category();
+    block->requested = requested;
+    block->used_by_other_streams = false;
+    if (category.pool == PoolId{}) watermark.on_allocate(block->size);
+    meter.statistics.on_allocate(category.scale, block->size, requested);
+    meter.trace(TraceEvent::Action::kAllocate, category, {block->address, requested}, block->lane->stream);
+  }
+
+  void give_back(Block* block) noexcept {
+    const Category& category = arena_of(*block).category();
+    if (category.pool == PoolId{}) watermark.on_free(block->size);
+    meter.statistics.on_free(category.scale, block->size);
+    meter.trace(TraceEvent::Action::kFree, category, {block->address, block->requested}, block->lane->stream);
+    block->freed_in = fences.now();
+    block->used_by_other_streams ? defer(block) : pool(block);
+  }
+
+  // Learns which fences and deferred frees have finished. It never blocks.
+  void collect();
+  // Blocks until everything that was freed before the call is safe. No capture may be open.
+  void synchronize(Mutex& mutex, std::set<driver::Gpu*> other_devices = {}) LOWTIDE_REQUIRES(mutex);
+  // For the ordinary heap.
+  Search search(Epoch safe) const { return {.safe = safe, .anchored = &pools.anchored()}; }
+
+  // The user's limit, or kUnlimited. The card's size is none: a pool's memory may be elsewhere.
+  size_t limit() const;
+  size_t room_within_limit() const { return minus_or_zero(limit(), meter.reserved()); }
+
+  driver::Gpu& gpu;
+  const Options options;
+  const Tuning tuning;
+  std::optional<Heap> ordinary;
+  Pools pools;
+  Watermark watermark{tuning, options.headroom};
+  Captures captures;
+  Fences fences{gpu, captures, tuning.deadline};
+  DeferredFrees deferred;
+  Decisions decisions{gpu.ordinal()};
+  size_t card_size = 0;  // known once it is open
+  double fraction = 1;
+
+ private:
+  void pool(Block* block) noexcept {
+    Arena& arena = arena_of(*block);
+    meter.statistics.on_pooled(arena.category().scale, block->size, block->requested);
+    meter.trace(TraceEvent::Action::kPooled, arena.category(), {block->address, block->requested},
+                block->lane->stream);
+    arena.give_back(block, block->freed_in);
+  }
+  void defer(Block* block) noexcept;
+  Heap make_heap(const Pool* pool);
+};
+
+}  // namespace lowtide

@@ -1,0 +1,105 @@
+#include "heaps/release.h"
+
+namespace lowtide {
+namespace {
+
+void release(Memory& memory, const Heap& heap, size_t wanted, const Search& search) {
+  const Finally afterwards([&] { memory.supply.release(); });
+  heap.for_idle(wanted, search, [](Arena& arena, const std::vector<Idle>& idle) {
+    arena.give_up(idle);
+    arena.drop_unused_lanes();
+  });
+}
+
+// A busy stream merges each block that it frees into its hole, which would then never be safe. So memory that
+// is to go once the card has caught up is first taken from its stream. Returns whether there was any.
+bool set_aside(const Heap& heap, size_t wanted, const Search& search) {
+  return 0 != heap.for_idle(wanted, search, [](Arena& arena, const std::vector<Idle>& idle) {
+    for (const Idle& each : idle)
+      arena.hand_over(each.place.near, each.place.span, arena.lane(StreamId::kNobody));
+  });
+}
+
+// Freeing a plain segment waits for the whole device, and a sub-allocator may take the GIL.
+void free_segments(Mutex& mutex, Memory& memory) LOWTIDE_REQUIRES(mutex) {
+  for (Supply::Returned& each : std::exchange(memory.supply.returned, {})) {
+    bool is_freed = each.source != nullptr;  // A sub-allocator that fails may have taken it all the same.
+    if (is_freed) {
+      unlocked(mutex, [&] { succeeds([&] { std::exchange(each.source, {})->free(each.segment); }); });
+    } else if (!memory.captures.any_open()) {
+      memory.captures.block_in(mutex,
+                               [&] { is_freed = succeeds([&] { driver::free_segment(each.segment); }); });
+    }
+    if (!is_freed) memory.supply.returned.push_back(each);
+  }
+}
+
+// Tensors may outlive their pool, which then stays until they have gone.
+template <class Chosen>
+void release_pools(Mutex& mutex, Memory& memory, const Chosen& chosen) LOWTIDE_REQUIRES(mutex) {
+  for (const auto& [id, pool] : memory.pools.all()) {
+    if (chosen(*pool) && pool->heap && pool->unused_since <= memory.fences.safe())
+      release(memory, *pool->heap, kUnlimited, {.safe = memory.fences.safe()});
+  }
+  std::vector<std::shared_ptr<SegmentSource>> sources;  // Their lives too must end unlocked.
+  std::erase_if(memory.pools.all(), [&](const auto& entry) {
+    const bool is_over = chosen(*entry.second) && entry.second.use_count() == 1 &&
+                         (!entry.second->heap || entry.second->heap->reserved() == 0);
+    if (is_over && entry.second->source != nullptr) sources.push_back(entry.second->source);
+    return is_over;
+  });
+  // The counters of pools that have ended stay, as in PyTorch, but not for ever.
+  constexpr size_t kMostEnded = 64;
+  if (auto& counted = memory.meter.reserved_by_pool; counted.size() > memory.pools.all().size() + kMostEnded)
+    std::erase_if(counted, [&](const auto& entry) { return !memory.pools.all().contains(entry.first); });
+  if (!sources.empty()) unlocked(mutex, [&] { sources.clear(); });
+}
+
+template <class Chosen>
+bool any_pool_has_idle(const Memory& memory, const Chosen& chosen) {
+  return std::any_of(memory.pools.all().begin(), memory.pools.all().end(), [&](const auto& entry) {
+    return chosen(*entry.second) && entry.second->heap && entry.second->heap->idle() > 0;
+  });
+}
+
+}  // namespace
+
+// As in PyTorch, this takes the free blocks of a stream that has captured too.
+void release_idle(Mutex& mutex, Memory& memory, PoolId only) {
+  const bool everything = only == PoolId{} && memory.ordinary;
+  const auto chosen = [&](const Pool& pool) {
+    return pool.uses == 0 && (only == PoolId{} || only == pool.id);
+  };
+  if (memory.captures.any_open()) return;
+  if ((everything && set_aside(*memory.ordinary, kUnlimited, {.safe = Epoch::kEndOfTime})) ||
+      !memory.deferred.empty() || any_pool_has_idle(memory, chosen)) {
+    memory.synchronize(mutex);
+  }
+  if (memory.captures.any_open()) return;
+  if (everything) release(memory, *memory.ordinary, kUnlimited, {.safe = memory.fences.safe()});
+  memory.fences.destroy_spare_events();
+  memory.deferred.destroy_spare_events();
+  release_pools(mutex, memory, chosen);
+  free_segments(mutex, memory);
+}
+
+void release_unneeded(Mutex& mutex, Memory& memory) {
+  const bool is_idle = memory.watermark.tick();
+  const Heap& heap = *memory.ordinary;
+  // Only an idle program can afford to free plain segments.
+  if (memory.captures.any_open() || (heap.large_chunk() == 0 && !is_idle)) return;
+  // Steady work strands a little above the watermark, which would only be made again.
+  const size_t needed = is_idle ? 0 : memory.watermark.level() + memory.watermark.level() / 16;
+  const auto excess = [&] { return minus_or_zero(heap.reserved(), needed); };
+  // A sub-allocator's segments are returned with no regard to a capture that the program may be beginning.
+  const auto chosen = [&](const Pool& pool) { return is_idle && pool.uses == 0 && pool.source == nullptr; };
+  memory.collect();
+  release(memory, heap, excess(), memory.search(memory.fences.safe()));
+  release_pools(mutex, memory, chosen);
+  const bool has_more = set_aside(heap, excess(), memory.search(Epoch::kEndOfTime)) ||
+                        (excess() > 0 && !memory.deferred.empty()) || any_pool_has_idle(memory, chosen);
+  if (has_more && !memory.fences.in_flight()) memory.fences.take();  // for the next tick
+  if (is_idle) free_segments(mutex, memory);
+}
+
+}  // namespace lowtide

@@ -1,0 +1,15 @@
+// Giving idle memory back. During a capture these do nothing. Each needs a ContextScope.
+#pragma once
+
+#include "heaps/memory.h"
+
+namespace lowtide {
+
+// Waits for the device if there is idle memory, and releases all of it. Given a pool, only that pool's.
+void release_idle(Mutex& mutex, Memory& memory, PoolId only = {}) LOWTIDE_REQUIRES(mutex);
+
+// One tick of release_after. It releases what nothing has needed for a whole period, and never waits for
+// work.
+void release_unneeded(Mutex& mutex, Memory& memory) LOWTIDE_REQUIRES(mutex);
+
+}  // namespace lowtide

@@ -1,0 +1,125 @@
+#include "heaps/views.h"
+
+namespace lowtide {
+
+CardUsage usage_of(const Memory& memory) {
+  const driver::CardMemory card = memory.gpu.memory();
+  return {.total = card.total,
+          .free = card.free,
+          .allowed = std::min(memory.limit(), card.total),
+          .reserved = memory.meter.reserved(),
+          .live = memory.meter.live(),
+          .idle = memory.ordinary && !memory.captures.any_open() ? memory.ordinary->idle() : 0};
+}
+
+size_t largest_available(const Memory& memory) {
+  const CardUsage usage = usage_of(memory);
+  size_t largest = std::min(usage.free, memory.room_within_limit()) + usage.idle;
+  if (!memory.ordinary) return largest;
+  const Arena& large = memory.ordinary->arena_for(kUnlimited);
+  largest = minus_or_zero(round_down(largest, std::max(large.grain().chunk, kPage)), large.grain().margin);
+  for (const auto& [stream, lane] : large.lanes()) {
+    if (const Block* hole = lane.free.largest()) largest = std::max(largest, hole->size);
+  }
+  return largest;
+}
+
+Backing backing_of(const Memory& memory, const Block& block) {
+  const Arena& arena = arena_of(block);
+  const Span region = arena.region_of(block.address).span;
+  const bool is_plain = arena.category().is_plain;
+  const Span behind = is_plain ? region : arena.grain().chunks_under(block.span());
+  return {.device = memory.gpu.ordinal(),
+          .block = block.span(),
+          .memory = behind,
+          .region = region,
+          .chunk_size = arena.grain().chunk,
+          .shareable = is_plain || memory.supply.kind.shareable,
+          .serial = arena.serial_of(behind),
+          .stream = block.lane->stream,
+          .pool = arena.category().pool,
+          .requested = block.requested};
+}
+
+std::vector<driver::Chunk> chunks_behind(const Memory& memory, Span span, uint64_t serial) {
+  std::vector<driver::Chunk> found;
+  for (const Arena* arena : memory.all_arenas()) {
+    if (arena->chunks() == nullptr || span.end() <= span.begin) continue;
+    arena->chunks()->for_each_chunk(span,
+                                    [&](Address, const auto& mapping) { found.push_back(mapping.chunk); });
+    const size_t chunk = arena->grain().chunk;
+    if (inner(span, chunk) == span && found.size() * chunk == span.size && arena->serial_of(span) == serial)
+      break;
+    found.clear();
+  }
+  return found;
+}
+
+std::vector<SegmentView> segments_of(const Memory& memory) {
+  std::vector<SegmentView> found;
+  for (const Arena* arena : memory.all_arenas()) {
+    const auto append = [&](const BlockView& view) {
+      BlockView* last = found.back().blocks.empty() ? nullptr : &found.back().blocks.back();
+      const bool merges = last != nullptr && last->state == BlockState::kFree && view.state == last->state;
+      merges ? void(last->span.size += view.span.size) : found.back().blocks.push_back(view);
+      found.back().span.size += view.span.size;
+    };
+    arena->for_each_block([&](const Block* block) {
+      if (is_vacant(block)) return;
+      if (block->previous == nullptr || is_vacant(block->previous)) {
+        found.push_back({{block->address, 0},
+                         arena->region_of(block->address).span,
+                         arena->grain().chunk,
+                         arena->category().scale,
+                         arena->category().pool,
+                         arena->serial_of(block->span())});
+      }
+      append(view_of(*block));
+      if (is_vacant(block->next) && arena->grain().margin != 0)
+        append({{block->end(), arena->grain().margin}, 0, BlockState::kFree, block->lane->stream});
+    });
+  }
+  std::sort(found.begin(), found.end(),
+            [](const SegmentView& a, const SegmentView& b) { return a.span.begin < b.span.begin; });
+  return found;
+}
+
+Meter count_in_full(Memory& memory) {
+  for (const Scale scale : {Scale::kSmall, Scale::kLarge}) {
+    size_t blocks = 0;
+    size_t bytes = 0;
+    for (const Arena* arena : memory.all_arenas()) {
+      if (!arena->category().is_plain || arena->category().scale != scale) continue;
+      for (const auto& [stream, lane] : arena->lanes()) {
+        for (const Block* hole = lane.free.largest(); hole != nullptr; hole = lane.free.before(hole))
+          if (hole->previous != nullptr || hole->next != nullptr) ++blocks, bytes += hole->size;
+      }
+    }
+    memory.meter.split_blocks.set(scale, blocks);
+    memory.meter.split_bytes.set(scale, bytes);
+  }
+  return memory.meter;
+}
+
+void check_invariants(const Memory& memory) {
+  for (const Arena* arena : memory.all_arenas()) arena->check_invariants();
+  DeviceStatistics recount;
+  for (const SegmentView& segment : segments_of(memory)) {
+    recount.update(segment.scale, [&](Counters& counters) {
+      counters.reserved_bytes.add(segment.span.size);
+      counters.fixed_segments.add(segment.chunk_size == 0 ? 1 : 0);
+    });
+    for (const BlockView& block : segment.blocks) {
+      if (block.state != BlockState::kFree)
+        recount.on_allocate(segment.scale, block.span.size, block.requested);
+      if (block.state == BlockState::kDeferred) recount.on_free(segment.scale, block.span.size);
+    }
+  }
+  const DeviceStatistics& kept = memory.meter.statistics;
+  for (const auto counter : Counters::kAll) {
+    LOWTIDE_CHECK_OP((kept.all.*counter).current(), ==, (recount.all.*counter).current());
+    LOWTIDE_CHECK_OP((kept.by_scale[0].*counter).current(), ==, (recount.by_scale[0].*counter).current());
+  }
+}
+
+}  // namespace lowtide

@@ -1,0 +1,165 @@
+#include "process/process.h"
+
+#include <pthread.h>
+
+#include <atomic>
+#include <cstdlib>
+
+#include "process/accounts.h"
+#include "process/idle_release.h"
+
+namespace lowtide::process {
+namespace {
+
+constexpr int kMaxDevices = 128;
+
+// Nothing here is ever destroyed: tensors are freed during static destruction, and after it.
+std::array<std::atomic<Device*>, kMaxDevices> devices;
+std::atomic<bool> forked{false};
+
+// Which device last handed out a block in each GiB of addresses. With it a free takes that device's lock
+// alone, and never waits behind another device's miss. It is only a hint, since devices can share a GiB.
+std::array<std::atomic<uint8_t>, size_t{1} << 17> hints;
+
+std::atomic<uint8_t>& hint_for(Address address) { return hints[bits(address) / kGiB % hints.size()]; }
+
+struct Setup {
+  Mutex mutex;
+  std::optional<Options> options LOWTIDE_GUARDED_BY(mutex);
+};
+
+Setup& setup() {
+  static auto* const instance = new Setup;
+  return *instance;
+}
+
+// A child must not inherit a lock that is held. These are taken in the order in which threads nest them.
+void lock_for_fork() LOWTIDE_UNCHECKED {
+  accounts::owners().mutex().lock();
+  setup().mutex.lock();
+  accounts::clock().mutex().lock();
+}
+
+void unlock_after_fork() LOWTIDE_UNCHECKED {
+  accounts::clock().mutex().unlock();
+  setup().mutex.unlock();
+  accounts::owners().mutex().unlock();
+}
+
+// CUDA does not survive a fork, and another thread may have held a device's lock. The child forgets them all.
+void begin_child() {
+  for (auto& device : devices) forked = device.exchange(nullptr) != nullptr || forked;
+  unlock_after_fork();
+}
+
+[[maybe_unused]] const int fork_handlers = pthread_atfork(lock_for_fork, unlock_after_fork, begin_child);
+
+[[gnu::noinline]] Device& add_device(int ordinal) {
+  if (forked)
+    throw Error("CUDA cannot be used in a process forked after it started. Use the 'spawn' start method.");
+  const Lock lock(setup().mutex);
+  const int count = std::min(driver::device_count(), kMaxDevices);
+  if (ordinal < 0 || ordinal >= count) {
+    throw Error("There is no CUDA device " + std::to_string(ordinal) + ": this process sees " +
+                std::to_string(count) + ".");
+  }
+  if (Device* existing = devices[ordinal]) return *existing;
+  if (!setup().options) {
+    const ParsedOptions parsed = resolve({});
+    if (!parsed.error.empty()) throw Error(parsed.error);
+    setup().options = parsed.options;
+  }
+  const Options& options = *setup().options;
+  is_logging = options.log;
+  devices[ordinal] =
+      new Device(*new driver::Gpu(ordinal), options, {}, options.tagging ? &accounts::clock() : nullptr);
+  if (options.release_after) start_idle_release(*options.release_after);
+  return *devices[ordinal];
+}
+
+// NCCL keeps registrations by address and takes each for one handle, so then only fixed segments are safe.
+bool nccl_registers_every_segment() {
+  for (const char* name :
+       {"TORCH_NCCL_USE_TENSOR_REGISTER_ALLOCATOR_HOOK", "NCCL_USE_TENSOR_REGISTER_ALLOCATOR_HOOK"}) {
+    if (const char* value = std::getenv(name)) return lowered(value).find_first_of("1yt") == 0;
+  }
+  return false;
+}
+
+Address hinted(Address address, int ordinal) {
+  std::atomic<uint8_t>& hint = hint_for(address);
+  if (hint.load(std::memory_order_relaxed) != ordinal)
+    hint.store(static_cast<uint8_t>(ordinal), std::memory_order_relaxed);
+  return address;
+}
+
+// Offers the address to each device, the likeliest first, until one accepts it.
+template <class Accepts>
+bool offer(Address address, const Accepts& accepts) {
+  Device* likeliest = devices[hint_for(address).load(std::memory_order_relaxed)];
+  if (likeliest != nullptr && accepts(*likeliest)) [[likely]] {
+    return true;
+  }
+  return std::any_of(devices.begin(), devices.end(), [&](Device* device) {
+    return device != nullptr && device != likeliest && accepts(*device);
+  });
+}
+
+}  // namespace
+
+ParsedOptions resolve(const std::vector<Setting>& settings) {
+  const char* environment = std::getenv("LOWTIDE_CONF");
+  ParsedOptions parsed = parse_options(settings, environment != nullptr ? environment : "");
+  if (parsed.options.mode != Mode::kOff && nccl_registers_every_segment()) parsed.options.mode = Mode::kFixed;
+  return parsed;
+}
+
+void configure(const Options& options) {
+  const Lock lock(setup().mutex);
+  if (setup().options && *setup().options != options) {
+    throw Error("Lowtide is already running with other options. Set them once, before the first allocation.");
+  }
+  setup().options = options;
+}
+
+Device& device(int ordinal) {
+  Device* known = ordinal >= 0 && ordinal < kMaxDevices ? devices[ordinal].load() : nullptr;
+  return known != nullptr ? *known : add_device(ordinal);
+}
+
+std::vector<Device*> known_devices() {
+  std::vector<Device*> known(devices.begin(), devices.end());
+  std::erase(known, nullptr);
+  return known;
+}
+
+Address allocate_pooled(int ordinal, const Request& request) {
+  return hinted(device(ordinal).allocate_pooled(request), ordinal);
+}
+
+Allocation allocate(int ordinal, const Request& request) {
+  const Allocation allocation = device(ordinal).allocate(request);
+  hinted(allocation.address, ordinal);
+  return allocation;
+}
+
+bool free(Address address) noexcept {
+  return offer(address, [&](Device& device) { return device.free(address); }) || forked;
+}
+
+bool record_stream(Address address, int stream_device, StreamHandle stream) {
+  driver::Gpu& gpu = device(stream_device).gpu();
+  return offer(address, [&](Device& device) { return device.record_stream(address, gpu, stream); });
+}
+
+std::optional<Backing> backing_of(Address address) {
+  std::optional<Backing> found;
+  offer(address, [&](const Device& device) { return (found = device.backing_of(address)).has_value(); });
+  return found;
+}
+
+void trim(PoolId only) {
+  for (Device* device : known_devices()) device->trim(only);
+}
+
+}  // namespace lowtide::process
