@@ -16,7 +16,7 @@ from lowtide._replay.snapshot import NO_POOL, PoolId, Recording, Segment, number
 MOST_BYTES = 1 << 40
 MOST_STREAMS = 1024
 
-# A step is (action, block, bytes, stream, pool), as in allocator/bridge/python_replay.cpp.
+# A step is (action, block, bytes, stream, pool), as in allocator/bindings/python_replay.cpp.
 ALLOCATE, FREE, TRIM, RELEASE_POOL = range(4)
 STEP_WORDS = 5
 
