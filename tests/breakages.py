@@ -22,6 +22,7 @@ BREAKAGES = {
     "lend a hole before its fence": ("placement/search.cpp", "if (is_idle(*hole, search)) ", ""),
     "lend a graph's block": ("heaps/miss.cpp", " || !lender->lends_when_out_of_memory", ""),
     "lend what a stream that captured has freed": ("heaps/memory.h", ", .anchored = &pools.anchored()", ""),
+    "lend it before the last replay ends": ("heaps/memory.cpp", "hole->freed_in = fences.now();", "{}"),
     "release a pool that is in use": ("heaps/release.cpp", "pool.uses == 0 && (only", "(only"),
     "skip a rollback": ("backing/chunk_map.cpp", "if (half_mapped_.size != 0) unmap(half_mapped_);", ""),
     "keep chunks that were not mapped": (
@@ -46,10 +47,10 @@ BREAKAGES = {
     "pass the limit": ("heaps/miss.cpp", "growth > memory_.room_within_limit()", "false"),
     "move a chunk that a live block touches": (
         "placement/search.cpp",
-        "  return inner(between(",
-        "  return outer(between(",
+        "round_down(span.end(), grain.chunk)",
+        "round_up(span.end(), grain.chunk)",
     ),
-    "strand idle chunks before out of memory": ("heaps/heap.h", "search.thorough = true;", ""),
+    "strand idle chunks before out of memory": ("heaps/heap.h", "search.effort = Effort::kEveryHole;", ""),
     "lose an event": ("streams/deferred_frees.cpp", "device.events.give_back(marker.event);", ""),
     "never adopt another stream's holes": ("placement/search.cpp", "seen < kCandidates;", "seen < 0;"),
     "leave the context pushed": ("driver/gpu.cpp", "});\n  try_twice(pop_context);\n}", "});\n}"),

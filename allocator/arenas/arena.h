@@ -28,7 +28,7 @@ class Arena : public Layout {
   size_t reserved() const { return reserved_; }
 
   // A site with no block, for a request that fits in no region.
-  virtual Site new_site(size_t size, bool thorough) const = 0;
+  virtual Site new_site(size_t size, bool is_tight) const = 0;
   // Adds the memory that the site needs, and returns its live block; or null if there is none to be had.
   // Whether it returns or throws, no live block is touched and the layout matches what is mapped.
   virtual Block* build(Mutex& mutex, const Site& site, StreamHandle handle, bool during_capture)

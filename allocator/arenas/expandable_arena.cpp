@@ -2,7 +2,7 @@
 
 namespace lowtide {
 
-Site ExpandableArena::new_site(size_t size, bool /*thorough*/) const {
+Site ExpandableArena::new_site(size_t size, bool /*is_tight*/) const {
   const Span span{Address::kNull, size};
   return {{nullptr, span}, grain().chunks_under(span).size};
 }

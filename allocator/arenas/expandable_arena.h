@@ -13,7 +13,7 @@ class ExpandableArena final : public Arena {
   ExpandableArena(Shared& shared, const Category& category, Grain grain, size_t region_size)
       : Arena(shared, category, grain), region_size_(region_size), chunks_(shared.supply, grain.chunk) {}
 
-  Site new_site(size_t size, bool thorough) const override;
+  Site new_site(size_t size, bool is_tight) const override;
   Block* build(Mutex& mutex, const Site& site, StreamHandle handle, bool during_capture) override;
   void give_up(const std::vector<Idle>& idle) override;
   bool restore_region(Span region, const std::vector<Span>& mapped, Lane& lane) override;

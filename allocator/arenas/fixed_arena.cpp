@@ -10,9 +10,9 @@ FixedArena::~FixedArena() {
 }
 
 // Middling requests share a segment, or rounding each to whole pages would waste up to half.
-Site FixedArena::new_site(size_t size, bool thorough) const {
+Site FixedArena::new_site(size_t size, bool is_tight) const {
   constexpr size_t kShared = 20 * kMiB;
-  const bool shares = category().scale == Scale::kLarge && size < kShared / 2 && !thorough;
+  const bool shares = category().scale == Scale::kLarge && size < kShared / 2 && !is_tight;
   return {{nullptr, {Address::kNull, size}}, shares ? kShared : round_up(size, kPage)};
 }
 

@@ -14,7 +14,7 @@ class FixedArena final : public Arena {
       : Arena(shared, category, {}), source_(std::move(source)) {}
   ~FixedArena() override;
 
-  Site new_site(size_t size, bool thorough) const override;
+  Site new_site(size_t size, bool is_tight) const override;
   Block* build(Mutex& mutex, const Site& site, StreamHandle handle, bool during_capture) override
       LOWTIDE_REQUIRES(mutex);
   void give_up(const std::vector<Idle>& idle) override;

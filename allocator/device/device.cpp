@@ -87,11 +87,6 @@ void Device::release_unneeded() {
   lowtide::release_unneeded(mutex_, memory_);
 }
 
-void Device::release_pool(PoolId id) {
-  const Lock lock(mutex_);
-  memory_.pools.release(id, memory_.fences.now());
-}
-
 void Device::begin_pool_scope(PoolId id, Pools::Filter filter, std::optional<StreamHandle> capturing) {
   const Lock lock(mutex_);
   // The last chance for what a capture forbids: opening tries out an unmap, and collecting queries events.

@@ -48,7 +48,7 @@ class Device {
   void use_pool(PoolId id, const std::shared_ptr<SegmentSource>& source = {}) {
     locked()->pools.use_plain(id, source);
   }
-  void release_pool(PoolId id);
+  void release_pool(PoolId id) { locked()->release_pool(id); }
   // `capturing` is the stream that is about to capture, if the scope is a graph's.
   void begin_pool_scope(PoolId id, Pools::Filter filter, std::optional<StreamHandle> capturing = {});
   // `current` is the caller's stream, which may be in a capture that goes on after the scope.

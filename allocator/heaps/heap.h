@@ -50,7 +50,7 @@ class Heap {
   // Visits each arena with its idle memory, up to `wanted` in all, and returns how much that was.
   template <class Visit>
   size_t for_idle(size_t wanted, Search search, const Visit& visit) const {
-    search.thorough = true;
+    search.effort = Effort::kEveryHole;
     size_t found = 0;
     for (Arena* arena : arenas_) {
       const std::vector<Idle> idle = find_idle(*arena, arena->grain(), minus_or_zero(wanted, found), search);

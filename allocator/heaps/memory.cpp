@@ -55,6 +55,17 @@ Heap& Memory::heap_of(Pool* pool) {
   return *(pool != nullptr ? pool->heap : ordinary);
 }
 
+// A graph's last replay may still be writing to the holes that it anchored, so they count as freed now.
+void Memory::release_pool(PoolId id) {
+  for (const StreamId stream : pools.release(id, fences.now())) {
+    for (Arena* arena : ordinary ? ordinary->arenas() : std::vector<Arena*>()) {
+      const SizeClasses& holes = arena->lane(stream).free;
+      for (Block* hole = holes.largest(); hole != nullptr; hole = holes.before(hole))
+        hole->freed_in = fences.now();
+    }
+  }
+}
+
 std::vector<Arena*> Memory::all_arenas() const {
   std::vector<Arena*> arenas = ordinary ? ordinary->arenas() : std::vector<Arena*>();
   for (const auto& [id, pool] : pools.all()) {

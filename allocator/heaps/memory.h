@@ -25,6 +25,7 @@ struct Memory : Arena::Shared {
   bool open();
   // The pool's heap, made if need be, or for null the ordinary one.
   Heap& heap_of(Pool* pool);
+  void release_pool(PoolId id);
   std::vector<Arena*> all_arenas() const;
   void open_to(int peer);
 

@@ -26,20 +26,24 @@ Block* Miss::escalate(Mutex& mutex) {
   }
   arena().drop_unused_lanes();
   if (is_hopeless()) return nullptr;
-  if (Block* block = attempt(mutex)) return block;
+  if (pool_ == nullptr) memory_.watermark.settle(size_);
+  if (Block* block = attempt(mutex, Effort::kUsual)) return block;
   if (Block* block = take_from_lenders()) return block;
   if (is_hopeless()) return nullptr;
-  if (Block* block = attempt(mutex)) return block;
+  if (Block* block = attempt(mutex, Effort::kShortHoles)) return block;
   if (is_capturing()) return nullptr;
   ++memory_.meter.statistics.events.retries;
   ++memory_.meter.statistics.events.synchronizations;
   ++memory_.meter.statistics.waits;
   note(Action::kWait, pressure_, size_);
   release_idle(mutex, memory_);
-  return attempt(mutex);
+  if (Block* block = attempt(mutex, Effort::kEveryHole)) return block;
+  // PyTorch keeps no margins, so they must not be what makes a program fail.
+  return pressure_ != Reason::kSubAllocator ? attempt(mutex, Effort::kMargins) : nullptr;
 }
 
-Block* Miss::attempt(Mutex& mutex) {
+Block* Miss::attempt(Mutex& mutex, Effort effort) {
+  effort_ = effort;
   for (bool may_wait = true;; may_wait = false) {
     if (Block* block = take_what_is_safe()) return block;
     const Plan plan = make_plan(memory_.fences.safe());
@@ -80,16 +84,16 @@ Block* Miss::take_from_lenders() {
 
 Miss::Plan Miss::make_plan(Epoch safe) const {
   Search search = memory_.search(safe);
-  search.thorough = was_refused();
+  search.effort = effort_;
   Arena& own = arena();
   Plan plan;
   if (pool_ != nullptr && !pool_->splits) {
-    plan.site = own.new_site(round_up(size_, kPage), /*thorough=*/true);
+    plan.site = own.new_site(round_up(size_, kPage), /*is_tight=*/true);
   } else {
     // A pool's streams share nothing, so that one graph's growth leaves another's layout alone.
     const Search for_site = pool_ != nullptr ? Search{.own_regions_only = true} : search;
     plan.site = find_site(own.lane(stream_), own.grain(), size_, for_site)
-                    .value_or(own.new_site(size_, search.thorough));
+                    .value_or(own.new_site(size_, was_refused()));
   }
   if (is_capturing()) return plan;
   plan.excess = plan.site.needed - allowance(plan.site.needed);

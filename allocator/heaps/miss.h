@@ -9,7 +9,7 @@ namespace lowtide {
 //  2. Choose a site, and create chunks up to the watermark. For the rest, buy headroom if the debt allows it.
 //     Otherwise reclaim idle chunks, after waiting for a fence if only recently freed memory would do.
 //  3. If the driver or the limit refuses, do the same again and reclaim all that the request needs.
-//  4. Block until the device is idle, release everything idle, and try once more.
+//  4. Block until the device is idle, release everything idle, and try once more. Margins go last.
 // A capture allows only creating, and a private pool is outside the watermark. Needs a ContextScope.
 class Miss {
  public:
@@ -40,7 +40,7 @@ class Miss {
   }
 
   Block* escalate(Mutex& mutex) LOWTIDE_REQUIRES(mutex);
-  Block* attempt(Mutex& mutex) LOWTIDE_REQUIRES(mutex);
+  Block* attempt(Mutex& mutex, Effort effort) LOWTIDE_REQUIRES(mutex);
   Block* take_what_is_safe();
   Block* take_from_lenders();
   Plan make_plan(Epoch safe) const;
@@ -58,7 +58,8 @@ class Miss {
   const StreamHandle handle_;
   const StreamId stream_;
   const bool stream_is_capturing_;
-  const std::shared_ptr<Pool> pool_;      // null for ordinary memory
+  const std::shared_ptr<Pool> pool_;  // null for ordinary memory
+  Effort effort_ = Effort::kUsual;
   Reason pressure_ = Reason::kWatermark;  // or who last refused
 };
 

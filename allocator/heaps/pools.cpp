@@ -37,13 +37,14 @@ const std::shared_ptr<Pool>& Pools::at(PoolId id) const {
   return known->second;
 }
 
-void Pools::release(PoolId id, Epoch now) {
+std::set<StreamId> Pools::release(PoolId id, Epoch now) {
   Pool& pool = *at(id);
   if (pool.uses == 0) throw Error("The " + describe(id) + " was released more often than it was used.");
-  if (--pool.uses > 0) return;
+  if (--pool.uses > 0) return {};
   pool.unused_since = now;
   pool.lends_when_out_of_memory = false;
-  for (const StreamId stream : std::exchange(pool.captured_on, {})) anchored_.erase(anchored_.find(stream));
+  for (const StreamId stream : pool.captured_on) anchored_.erase(anchored_.find(stream));
+  return std::exchange(pool.captured_on, {});
 }
 
 void Pools::set_lends(PoolId id, bool lends) {

@@ -31,7 +31,8 @@ class Pools {
   void use_plain(PoolId id, const std::shared_ptr<SegmentSource>& source);
   // Both throw unless there is such a pool. The pointer keeps it valid while the device's lock is released.
   const std::shared_ptr<Pool>& at(PoolId id) const;
-  void release(PoolId id, Epoch now);
+  // Returns the streams that this lets go of.
+  std::set<StreamId> release(PoolId id, Epoch now);
   void set_lends(PoolId id, bool lends);
 
   void begin_scope(PoolId id, Filter filter, std::optional<StreamHandle> capturing);

@@ -28,7 +28,7 @@ Backing backing_of(const Memory& memory, const Block& block) {
   const Arena& arena = arena_of(block);
   const Span region = arena.region_of(block.address).span;
   const bool is_plain = arena.category().is_plain;
-  const Span behind = is_plain ? region : arena.grain().chunks_under(block.span());
+  const Span behind = is_plain ? region : outer(block.span(), arena.grain().chunk);
   return {.device = memory.gpu.ordinal(),
           .block = block.span(),
           .memory = behind,
@@ -75,8 +75,10 @@ std::vector<SegmentView> segments_of(const Memory& memory) {
                          arena->serial_of(block->span())});
       }
       append(view_of(*block));
-      if (is_vacant(block->next) && arena->grain().margin != 0)
-        append({{block->end(), arena->grain().margin}, 0, BlockState::kFree, block->lane->stream});
+      const Span margin = is_vacant(block->next)
+                              ? between(block->end(), round_up(block->end(), arena->grain().chunk))
+                              : Span{};
+      if (margin.size != 0) append({margin, 0, BlockState::kFree, block->lane->stream});
     });
   }
   std::sort(found.begin(), found.end(),

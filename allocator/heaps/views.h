@@ -24,7 +24,7 @@ struct CardUsage {
 struct Backing {
   int device = 0;
   Span block;
-  Span memory;            // its whole chunks with the margin, or its segment
+  Span memory;            // its whole chunks, or its segment
   Span region;            // the reservation
   size_t chunk_size = 0;  // zero for a plain segment
   bool shareable = false;

@@ -24,7 +24,7 @@ std::map<Address, Run> find_runs(const Layout& layout, const Search& search, siz
   std::map<Address, Run> runs;
   const auto start_from = [&](Block* seed, size_t least, const auto& before) {
     for (size_t seen = 0; seed != nullptr; seed = before(seed), ++seen) {
-      if (!search.thorough && (seen == count || seed->size < least)) return;
+      if (search.effort < Effort::kEveryHole && (seen == count || seed->size < least)) return;
       const auto above = runs.upper_bound(seed->address);
       if (!joins(*seed) || (above != runs.begin() && std::prev(above)->second.span().contains(seed->address)))
         continue;
@@ -42,9 +42,13 @@ std::map<Address, Run> find_runs(const Layout& layout, const Search& search, siz
   return runs;
 }
 
+bool is_anchored(const Lane& lane, const Search& search) {
+  return search.anchored != nullptr && search.anchored->contains(lane.stream);
+}
+
 bool is_idle(const Block& block, const Search& search) {
   return block.state == BlockState::kFree && block.freed_in <= search.safe &&
-         (search.anchored == nullptr || !search.anchored->contains(block.lane->stream));
+         !is_anchored(*block.lane, search);
 }
 
 bool is_usable(const Block& block, const Lane& lane, const Search& search) {
@@ -55,21 +59,24 @@ bool is_usable(const Block& block, const Lane& lane, const Search& search) {
 // Nothing if the span, which begins in `first`, and its margin do not fit there.
 std::optional<Site> site_from(Block* first, const Lane& lane, Grain grain, Span span, const Search& search) {
   Site site{{first->previous != nullptr ? first->previous : first, span}};
-  for (const Block* block = first; block != nullptr && is_usable(*block, lane, search); block = block->next) {
+  for (const Block* block = first; block->address < span.end() + grain.margin; block = block->next) {
+    if (block->address < span.end() && !is_usable(*block, lane, search)) return std::nullopt;
     if (is_vacant(block)) site.needed += grain.unmapped(*block, grain.chunks_under(span)).size;
-    if (block->end() >= span.end() + (block->next == nullptr ? grain.margin : 0)) return site;
+    if (block->next == nullptr)
+      return block->end() >= span.end() + grain.margin ? std::optional(site) : std::nullopt;
   }
-  return std::nullopt;
+  return site;
 }
 
 // The whole chunks of an idle run, but for the margin of what comes before it. A plain segment goes whole.
-Span memory_of(const Run& run, Grain grain) {
+Span memory_of(const Run& run, Grain grain, Effort effort) {
   const Span span = run.span();
   const Block* before = run.first->previous;
   if (grain.chunk == 0) return before == nullptr && run.last->next == nullptr ? span : Span{};
-  return inner(between(span.begin + (before == nullptr || is_vacant(before) ? 0 : grain.margin),
-                       span.end() + (is_vacant(run.last->next) ? grain.margin : 0)),
-               grain.chunk);
+  const bool leaves_margin = before != nullptr && !is_vacant(before) && effort < Effort::kMargins;
+  return between(
+      round_up(span.begin + (leaves_margin ? grain.margin : 0), grain.chunk),
+      is_vacant(run.last->next) ? round_up(span.end(), grain.chunk) : round_down(span.end(), grain.chunk));
 }
 
 }  // namespace
@@ -81,9 +88,13 @@ size_t total_size(const std::vector<Idle>& idle) {
 }
 
 void adopt(Lane& lane, const Search& search) {
+  if (is_anchored(lane, search)) return;
   for (const auto& [stream, other] : lane.layout.lanes()) {
-    size_t spare = &other != &lane ? minus_or_zero(other.free.bytes(), other.keeps) : 0;
     Block* following = other.free.largest();
+    if (&other == &lane || following == nullptr) continue;
+    // A stream that is left with only slivers may have been destroyed, and they would pile up for good.
+    const bool is_spent = other.blocks_out == 0 && following->size < kPage / 2;
+    size_t spare = minus_or_zero(other.free.bytes(), is_spent ? 0 : other.keeps);
     for (size_t seen = 0; following != nullptr && spare > 0 && seen < kCandidates; ++seen) {
       Block* hole = std::exchange(following, other.free.before(following));
       const size_t size = std::min(hole->size, spare);
@@ -120,10 +131,12 @@ std::vector<Idle> find_idle(const Layout& layout, Grain grain, size_t wanted, co
       find_runs(layout, search, kCandidates + wanted / std::max(grain.chunk, kMiB), grain.chunk / 2,
                 [&](const Block& block) { return is_idle(block, search); });
   for (auto run = runs.rbegin(); run != runs.rend() && wanted > 0; ++run) {
-    Span memory = memory_of(run->second, grain);
+    Span memory = memory_of(run->second, grain, search.effort);
     if (common(memory, except).size != 0) memory = between(except.end(), memory.end());
     const bool cuts = !is_vacant(run->second.first->previous) && !is_vacant(run->second.last->next);
-    if (memory.size == 0 || (cuts && !search.thorough && memory.size < kWorthACut * grain.chunk)) continue;
+    if (memory.size == 0 ||
+        (cuts && search.effort == Effort::kUsual && memory.size < kWorthACut * grain.chunk))
+      continue;
     if (grain.chunk != 0 && memory.size > wanted)
       memory = between(round_down(memory.end() - wanted, grain.chunk), memory.end());
     const Span with_margin = between(memory.begin - grain.margin, memory.end());

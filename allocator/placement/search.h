@@ -23,11 +23,19 @@ struct Grain {
   }
 };
 
+// How much a search may cost, and disturb. Each level includes those before it.
+enum class Effort : uint8_t {
+  kUsual,
+  kShortHoles,  // it takes chunks even where the cut strands more than it gains
+  kEveryHole,   // it starts from all of them
+  kMargins,     // it takes a chunk that holds only a margin
+};
+
 struct Search {
   Epoch safe = Epoch::kNeverUsed;  // blocks freed by then may be given to any stream, or unmapped
   const std::multiset<StreamId>* anchored = nullptr;  // but not those of these streams
-  bool thorough = false;                              // start from every hole, and spare every chunk
-  bool own_regions_only = false;                      // a site must be in a region that its stream began
+  Effort effort = Effort::kUsual;
+  bool own_regions_only = false;  // a site must be in a region that its stream began
 };
 
 // A span, and a block at or before it from which Layout can walk to it.
@@ -49,7 +57,8 @@ struct Idle {
 
 size_t total_size(const std::vector<Idle>& idle);
 
-// Gives a lane the safe holes of the others, less what each keeps. Together they merge.
+// Gives a lane the safe holes of the others, less what each keeps. Together they merge. An anchored lane
+// would never give them back, so it gets none.
 void adopt(Lane& lane, const Search& search);
 
 // Of the runs that a lane may use, the one whose start needs the least memory for `size` bytes. Of equals it

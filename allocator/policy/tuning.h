@@ -27,8 +27,8 @@ struct Tuning {
   Prices prices;
   // The debt that buys a MiB of headroom: what moving it fifty times costs.
   double price_of_mib = 180;
-  // The debt that each GiB allocated pays off: a third of a percent of the time to write and read it.
-  double drain_per_gib = 4;
+  // The debt that each GiB allocated pays off: under 1% of the time to write and read it.
+  double drain_per_gib = 8;
   // A fence may wait on this very host. The nth that does so gets this long over n.
   std::chrono::duration<double> deadline{1};
 

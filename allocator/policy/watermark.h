@@ -30,12 +30,16 @@ class Watermark {
   void set_large_chunk(size_t bytes) { least_headroom_ = bytes + kPage; }
 
   // The watermark once `request` is live too: without what was bought, and with it.
-  size_t base_level(size_t request) const;
-  size_t level(size_t request = 0) const;
+  size_t base_level(size_t request) const { return peak_with(request) + free_headroom(peak_with(request)); }
+  size_t level(size_t request = 0) const {
+    return std::max(base_level(request), peak_with(request) + account_.headroom);
+  }
 
-  void pay_rent(double microseconds);
+  // Brings the account up to date. Each miss does this, so that a hit need not.
+  void settle(size_t request);
+  void pay_rent(double microseconds) { account_.debt += microseconds; }
   bool can_buy(size_t bytes) const {
-    return !fixed_ && account().debt >= static_cast<double>(tuning_.prices.wait) + price(bytes);
+    return !fixed_ && account_.debt >= static_cast<double>(tuning_.prices.wait) + price(bytes);
   }
   // Pays for `bytes`, and raises the watermark to what is now held.
   void buy(size_t bytes, size_t reserved, size_t request);
@@ -62,8 +66,7 @@ class Watermark {
 
   size_t peak_with(size_t request) const { return std::max({earlier_peak_, peak_, live_ + request}); }
   double price(size_t bytes) const { return tuning_.price_of_mib * static_cast<double>(bytes) / kMiB; }
-  // Brought up to date here, so that a hit need not do it.
-  Account account(size_t request = 0) const;
+  size_t free_headroom(size_t peak) const;
 
   size_t live_ = 0;
   size_t peak_ = 0;          // since the last tick, if there are any

@@ -17,8 +17,8 @@ class Captures {
 
   // Returns once no thread is in a call that would break the capture.
   void begin(Mutex& mutex) LOWTIDE_REQUIRES(mutex) {
-    ++scopes_;
     while (blocking_calls_ > 0) unlocked(mutex, [] { std::this_thread::sleep_for(kNap); });
+    ++scopes_;
   }
   void end() { --scopes_; }
   // Newer PyTorch also marks the capture itself. An abandoned one never marks its end.

@@ -34,8 +34,11 @@ TEST_F(DeviceTest, EveryModeUsesAllIdleMemoryBeforeFailing) {
   for (const Mode mode : {Mode::kMoving, Mode::kStationary, Mode::kFixed}) {
     Card card({.mib = 520, .options = {.mode = mode}});
     const std::vector<Address> kept = blocks_between_holes(card, 4);
-    // Each hole but the first has the margin of the block before it.
-    EXPECT_NE(card.use((mode == Mode::kFixed ? 264 : 239) * kMiB), Address::kNull);
+    EXPECT_NE(card.use((mode == Mode::kFixed    ? 264
+                        : mode == Mode::kMoving ? 263
+                                                : 239) *
+                       kMiB),
+              Address::kNull);
     EXPECT_EQ(card.use(1), Address::kNull);
     EXPECT_EQ(card->statistics().moves > 0, mode == Mode::kMoving);
     EXPECT_TRUE(all_intact(kept));
@@ -69,7 +72,7 @@ TEST_F(DeviceTest, ARefusalHasItsReasonAndFigures) {
   EXPECT_EQ(refusal.card.stranded(), 32 * kMiB);
   EXPECT_EQ(refusal.card.outside(), 100 * kMiB);
   card->set_fraction(0.5);
-  EXPECT_EQ(card->allocate({250 * kMiB}).refusal->reason, Reason::kLimit);
+  EXPECT_EQ(card->allocate({260 * kMiB}).refusal->reason, Reason::kLimit);
   EXPECT_EQ(card.decided("refuse", "card full"), 1);
   EXPECT_EQ(card.decided("refuse", "limit"), 1);
 }
@@ -93,6 +96,20 @@ TEST_F(DeviceTest, AMarginStaysMappedAfterEachLiveBlock) {
   for (const Address block : kept)
     lowtide_sim_touch(0, nullptr, pointer_to(block + 64 * kMiB), 128 * kKiB, 0);
   EXPECT_GT(card->statistics().moves, 0);
+}
+
+TEST_F(DeviceTest, MarginsAreGivenUpOnlyWhereThatAvoidsARefusal) {
+  Card card({.mib = 520});
+  const std::vector<Address> kept = blocks_between_holes(card, 4);
+  EXPECT_EQ(card.use(264 * kMiB), Address::kNull);
+  EXPECT_EQ(card.reserved(), (4 * 64 + 4 * 8) * kMiB);
+  const Address block = card.use(263 * kMiB);
+  EXPECT_TRUE(all_intact(kept));
+  card->check_invariants();
+  EXPECT_TRUE(card->free(block));
+  card->free(kept[1]);
+  card.use(100 * kMiB);
+  card->check_invariants();
 }
 
 TEST_F(DeviceTest, TheLowerOfLimitAndFractionHolds) {

@@ -78,7 +78,8 @@ TEST_F(LayoutTest, OnlyAHoleOfSeveralChunksIsWorthCutting) {
   take(144);
   for (Block* hole : holes) give_back(hole);
   EXPECT_EQ(total_size(find_idle(layout, kGrain, kUnlimited, {Epoch::kFirst})), 64 * kMiB);
-  EXPECT_EQ(total_size(find_idle(layout, kGrain, kUnlimited, {.safe = Epoch::kFirst, .thorough = true})),
+  EXPECT_EQ(total_size(find_idle(layout, kGrain, kUnlimited,
+                                 {.safe = Epoch::kFirst, .effort = Effort::kShortHoles})),
             80 * kMiB);
 }
 

@@ -103,13 +103,26 @@ TEST_F(PoolsTest, TheFreeBlocksOfAStreamThatCapturedStayPutWhileTheGraphLives) {
     for (const size_t bytes : {32 * kMiB, 100 * kMiB}) EXPECT_GT(card.use(bytes), workspace + 64 * kMiB);
     for (size_t tick = 0; tick < 4 * Watermark::kTicks; ++tick)
       card->release_unneeded(), lowtide_sim_finish();
-    lowtide_sim_touch(0, side, pointer_to(workspace), 64 * kMiB, 1);  // a replay
     EXPECT_EQ(card.use(64 * kMiB, side), workspace);
     card->free(workspace);
+    card->free(card.use(200 * kMiB));
+    card.use(210 * kMiB, new_stream());                               // so that a fence passes
+    lowtide_sim_touch(0, side, pointer_to(workspace), 64 * kMiB, 1);  // the last replay
     card->release_pool(kPool);
     EXPECT_EQ(card.use(64 * kMiB), workspace);
     EXPECT_EQ(lowtide_sim_hazards(), 0);
   }
+}
+
+TEST_F(PoolsTest, AStreamThatCapturedBorrowsOnlyWhatItNeeds) {
+  Card card({.mib = 4096});
+  StreamHandle side = new_stream();
+  card->begin_pool_scope(kPool, any_stream, side);
+  card->end_pool_scope(kPool);
+  card->free(card.use(1000 * kMiB));
+  card->free(card.use(30 * kMiB, side));
+  card.use(900 * kMiB);
+  EXPECT_EQ(lowtide_sim_peak(0), 1008 * kMiB);
 }
 
 TEST_F(PoolsTest, MisuseIsAnError) {

@@ -189,19 +189,20 @@ TEST_F(StreamsTest, ATrimReleasesAHoleThatAnotherThreadFreesBeside) {
 TEST_F(StreamsTest, ABlockingCallHoldsCapturesBack) {
   Mutex mutex;
   Captures captures;
+  std::atomic<bool> has_asked{false};
   std::atomic<bool> has_begun{false};
   std::jthread capturer;
   const Lock lock(mutex);
   captures.block_in(mutex, [&] {
     capturer = std::jthread([&] {
       const Lock its_own(mutex);
+      has_asked = true;
       captures.begin(mutex);
       has_begun = true;
     });
-    for (bool is_waiting = false; !is_waiting; std::this_thread::yield()) {
-      const Lock looking(mutex);
-      is_waiting = captures.any_open();
-    }
+    while (!has_asked) std::this_thread::yield();
+    const Lock looking(mutex);  // which the other thread has let go of, to wait or having begun
+    EXPECT_FALSE(captures.any_open());
     EXPECT_FALSE(has_begun);
   });
   unlocked(mutex, [&] { capturer.join(); });

@@ -10,6 +10,8 @@ constexpr double kPriceOf500MiB = 1000 + 500 * 180;
 
 Watermark at_peak(std::optional<Quantity> headroom = {}) {
   Watermark watermark({}, headroom);
+  watermark.set_large_chunk(20 * kMiB);
+  watermark.settle(kPeak);
   watermark.on_allocate(kPeak);
   watermark.on_free(kPeak / 2);
   return watermark;
@@ -45,6 +47,7 @@ TEST(WatermarkTest, APurchaseSpendsTheDebtAndRaisesTheLevel) {
 TEST(WatermarkTest, RareRentDrainsAway) {
   Watermark watermark = at_peak();
   for (int step = 0; step < 100'000; ++step) {
+    watermark.settle(0);
     if (step % 300 == 0) watermark.pay_rent(1000);
     ASSERT_FALSE(watermark.can_buy(2 * kMiB));
     watermark.on_allocate(kGiB);
@@ -55,12 +58,23 @@ TEST(WatermarkTest, RareRentDrainsAway) {
 TEST(WatermarkTest, ARisingPeakUsesUpHeadroomAndDebt) {
   Watermark watermark = with_500_mib_bought();
   watermark.pay_rent(kPriceOf500MiB);
-  watermark.on_allocate(5'300 * kMiB);
-  EXPECT_EQ(watermark.level(), 10'500 * kMiB);
+  watermark.settle(0);
+  watermark.settle(5'300 * kMiB);
+  EXPECT_EQ(watermark.level(5'300 * kMiB), 10'500 * kMiB);
   EXPECT_TRUE(watermark.can_buy(190 * kMiB));
   EXPECT_FALSE(watermark.can_buy(210 * kMiB));
-  watermark.on_allocate(700 * kMiB);
-  EXPECT_EQ(watermark.level(), 11'110 * kMiB);
+  watermark.settle(6'000 * kMiB);
+  EXPECT_EQ(watermark.level(6'000 * kMiB), 11'110 * kMiB);
+}
+
+TEST(WatermarkTest, APeakThatCreepsUpKeepsItsHeadroom) {
+  Watermark watermark = with_500_mib_bought();
+  for (int step = 0; step < 100; ++step) {
+    watermark.on_allocate(kPeak / 2 + 10 * kMiB);
+    watermark.on_free(kPeak / 2);
+    watermark.settle(0);
+  }
+  EXPECT_EQ(watermark.level(), 11'500 * kMiB);
 }
 
 TEST(WatermarkTest, WhatWasBoughtOutlastsATrimButNotAnIdlePeriod) {

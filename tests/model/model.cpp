@@ -65,6 +65,7 @@ void Model::step() {
   } catch (const DriverError&) {
     note_driver_error();
   }
+  was_short_of_memory_ = card_->statistics().events.retries > 0;
   check();
 }
 
@@ -161,7 +162,7 @@ void Model::replace_stream() {
 void Model::trim() {
   card_->trim();
   if (!is_judged()) return;
-  LOWTIDE_CHECK_OP(lowtide_sim_used(0), <=, most_that_is_held());
+  LOWTIDE_CHECK_OP(lowtide_sim_used(0), <=, most_that_is_held(setup_.tuning.margin));
   ++reached_["judged trims"];
 }
 

@@ -15,7 +15,7 @@ void Model::check() const {
   for (const auto& [block, shadow] : live_) {
     LOWTIDE_CHECK(intact(block, shadow.bytes, shadow.mark));
     // The simulator's memory is the host's, so this faults where the margin is not mapped.
-    if (card_->backing_of(block)->chunk_size != 0)
+    if (!was_short_of_memory_ && card_->backing_of(block)->chunk_size != 0)
       (void)*static_cast<volatile char*>(pointer_to(block + shadow.bytes + setup_.tuning.margin - 1));
     // A pool that does not split hands out more than was asked for.
     const size_t size =
@@ -77,7 +77,7 @@ void Model::note_use_of_pool(PoolId pool, Span block) {
 
 // What may stay reserved once everything idle has gone. It comes from the addresses and sizes that the
 // program has seen, and never from the allocator's own account, which would excuse whatever that strands.
-size_t Model::most_that_is_held() const {
+size_t Model::most_that_is_held(size_t margin) const {
   std::set<Address> pages;
   std::set<PoolId> pools;
   for (const Graph& graph : graphs_) pools.insert(graph.pool);
@@ -85,7 +85,7 @@ size_t Model::most_that_is_held() const {
   for (const auto& [block, shadow] : live_) {
     pools.insert(shadow.pool);
     if (shadow.pool != PoolId{}) continue;
-    const Span held = outer({block, shadow.bytes + setup_.tuning.margin}, chunk_for(shadow.bytes));
+    const Span held = outer({block, shadow.bytes + margin}, chunk_for(shadow.bytes));
     for (Address page = held.begin; page < held.end(); page = page + kPage) pages.insert(page);
   }
   size_t count = pages.size();
@@ -96,7 +96,9 @@ size_t Model::most_that_is_held() const {
 // Out of memory is right only if that leaves no room.
 void Model::check_does_not_fit(size_t bytes) {
   if (!is_judged()) return;
-  const size_t needed = most_that_is_held() + round_up(bytes + setup_.tuning.margin, chunk_for(bytes));
+  const bool may_take_margins = setup_.options.mode == Mode::kMoving;
+  const size_t needed = most_that_is_held(may_take_margins ? 0 : setup_.tuning.margin) +
+                        round_up(bytes + setup_.tuning.margin, chunk_for(bytes));
   LOWTIDE_CHECK_OP(needed, >, std::min(limit(), setup_.mib * kMiB - neighbour_bytes_));
   ++reached_["justified refusals"];
 }

@@ -96,7 +96,7 @@ def test_the_key_follows_torch_and_the_sources_but_not_their_place(tmp_path):
     _core.native_folder = lambda: tmp_path
     names = [entry()]
     assert names == [original]
-    for pattern in ("adapter/*.cpp", "allocator/bridge/*.h"):
+    for pattern in ("adapter/*.cpp", "allocator/process/*.h"):
         for file in tmp_path.glob(pattern):
             file.write_text(file.read_text() + "\n")
         names.append(entry())

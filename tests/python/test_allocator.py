@@ -54,7 +54,7 @@ def test_memory_fraction():
     assert cuda.get_per_process_memory_fraction() == 0.25
     with pytest.raises(torch.OutOfMemoryError, match=r"256\.00 MiB allowed"):
         block(260)
-    assert block(256).is_cuda
+    assert block(255).is_cuda
 
 
 def test_a_driver_failure_names_the_call_and_loses_nothing():

@@ -54,7 +54,7 @@ def test_a_shared_pool_grows_in_place():
     pool, graphs = cuda.graph_pool_handle(), [cuda.CUDAGraph() for _ in range(4)]
     for index, graph in enumerate(graphs, 1):
         with cuda.graph(graph, pool=pool):
-            block(96 * index)
+            block(95 * index)
     trimmed()
     assert cuda.memory_stats()["reserved_bytes.large_pool.current"] == 384 * MIB
 
@@ -157,10 +157,10 @@ def test_a_sub_allocator_is_called_with_no_lock_held_and_gets_everything_back():
 
 def test_pools_do_not_count_against_the_watermark():
     with cuda.graph(graph := cuda.CUDAGraph()):
-        block(400)
-    pieces = [block(64) for _ in range(4)]
+        block(399)
+    pieces = [block(63) for _ in range(4)]
     del pieces[::2]
-    block(128)
+    block(100)
     assert cuda.memory_stats()["reserved_bytes.large_pool.current"] == (400 + 256) * MIB
     assert graph and _core.counters(0)["moves"] > 0
 

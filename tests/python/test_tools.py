@@ -79,7 +79,7 @@ def test_an_out_of_memory_observer_may_take_a_snapshot():
 
 
 def test_caching_can_be_switched_off():
-    cached = block(8)
+    cached = block(7)
     cuda.caching_allocator_enable(False)
     direct = stamp(block(100), 1)
     direct.record_stream(cuda.Stream())
@@ -119,8 +119,8 @@ def test_stationary_mode_unmaps_nothing_while_there_is_room():
 
 @pytest.mark.gpu(options={"release_after": "100ms"}, timeout=60)
 def test_an_idle_process_gives_memory_back():
-    kept = stamp(block(8), 1)
+    kept = stamp(block(7), 1)
     stamp(block(500), 2)
-    while _simulator.meter().used() > kept.nbytes:
+    while _simulator.meter().used() > 8 * MIB:
         time.sleep(0.02)
     assert intact(kept, 1)

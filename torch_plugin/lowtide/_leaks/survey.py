@@ -10,7 +10,7 @@ from lowtide._leaks import sites
 from lowtide._text import counted, format_bytes, shortened
 
 PHASES = ("other", "forward", "backward", "optimizer")
-_WITH_OWNERS, _WITH_BLOCKS, _IN_WINDOW = 1, 2, 4  # as in python_books.cpp
+_WITH_OWNERS, _WITH_BLOCKS, _IN_WINDOW = 1, 2, 4  # as in python_accounts.cpp
 
 
 class Confidence(enum.IntEnum):
