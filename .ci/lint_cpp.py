@@ -60,7 +60,7 @@ def passes(command: list[object]) -> bool:
 
 
 def sees_broken_lock_contracts(build: Path) -> bool:
-    """The annotations say nothing to other compilers, so a change of flags could switch them off unnoticed."""
+    """Only Clang reads the annotations, so a change of flags could switch them off unnoticed."""
     source = build / "unguarded.cpp"
     source.write_text(
         '#include "base/mutex.h"\n'

@@ -42,7 +42,11 @@ BREAKAGES = {
     "begin a capture beside a blocking call": ("streams/captures.h", "(blocking_calls_ > 0)", "(false)"),
     "wait with no deadline": ("streams/fences.cpp", "waited > deadline", "false"),
     "block with the lock held": ("streams/captures.h", "unlocked(mutex, call);", "(void)mutex, call();"),
-    "trust the free figure": ("backing/supply.cpp", "top_up(in_one_piece, in_one_piece)", "in_one_piece == 0"),
+    "trust the free figure": (
+        "backing/supply.cpp",
+        "top_up(in_one_piece, in_one_piece)",
+        "in_one_piece == 0",
+    ),
     "accept a second free": ("device/device.cpp", "return block != nullptr;", "return true;"),
     "pass the limit": ("heaps/miss.cpp", "growth > memory_.room_within_limit()", "false"),
     "move a chunk that a live block touches": (

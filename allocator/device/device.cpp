@@ -105,7 +105,8 @@ void Device::end_pool_scope(PoolId id, StreamHandle current) {
   if (memory_.pools.end_scope(id)) memory_.captures.end();
   if (!memory_.pools.has_scopes()) memory_.captures.forget_marks();
   if (!was_capturing || memory_.deferred.empty()) return;
-  succeeds([&, &fences = memory_.fences] {  // for the blocks that were freed during the capture
+  Fences& fences = memory_.fences;
+  succeeds([&] {  // for the blocks that were freed during the capture
     const driver::ContextScope scope(gpu_);
     if (!driver::is_capturing(current)) fences.take();
   });
