@@ -89,27 +89,7 @@ void Device::release_unneeded() {
 
 void Device::begin_pool_scope(PoolId id, Pools::Filter filter, std::optional<StreamHandle> capturing) {
   const Lock lock(mutex_);
-  // The last chance for what a capture forbids: opening tries out an unmap, and collecting queries events.
-  if (!memory_.ordinary || !memory_.deferred.empty()) {
-    const driver::ContextScope scope(gpu_);
-    memory_.open();
-    memory_.collect();
-  }
-  memory_.pools.begin_scope(id, std::move(filter), capturing);
-  if (capturing) memory_.captures.begin(mutex_);
-}
-
-void Device::end_pool_scope(PoolId id, StreamHandle current) {
-  const Lock lock(mutex_);
-  const bool was_capturing = memory_.captures.any_open();
-  if (memory_.pools.end_scope(id)) memory_.captures.end();
-  if (!memory_.pools.has_scopes()) memory_.captures.forget_marks();
-  if (!was_capturing || memory_.deferred.empty()) return;
-  Fences& fences = memory_.fences;
-  succeeds([&] {  // for the blocks that were freed during the capture
-    const driver::ContextScope scope(gpu_);
-    if (!driver::is_capturing(current)) fences.take();
-  });
+  memory_.begin_scope(mutex_, id, std::move(filter), capturing);
 }
 
 std::vector<Address> Device::restore(const Checkpoint& checkpoint, Label label) {

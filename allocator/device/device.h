@@ -52,7 +52,7 @@ class Device {
   // `capturing` is the stream that is about to capture, if the scope is a graph's.
   void begin_pool_scope(PoolId id, Pools::Filter filter, std::optional<StreamHandle> capturing = {});
   // `current` is the caller's stream, which may be in a capture that goes on after the scope.
-  void end_pool_scope(PoolId id, StreamHandle current = nullptr);
+  void end_pool_scope(PoolId id, StreamHandle current = nullptr) { locked()->end_scope(id, current); }
   void mark_capture(bool begins) { locked()->captures.mark(begins); }
   void set_pool_lends(PoolId id, bool lends) { locked()->pools.set_lends(id, lends); }
   void forbid_splitting(PoolId id) { locked()->pools.at(id)->splits = false; }

@@ -55,6 +55,29 @@ Heap& Memory::heap_of(Pool* pool) {
   return *(pool != nullptr ? pool->heap : ordinary);
 }
 
+void Memory::begin_scope(Mutex& mutex, PoolId id, Pools::Filter filter,
+                         std::optional<StreamHandle> capturing) {
+  // The last chance for what a capture forbids: opening tries out an unmap, and collecting queries events.
+  if (!ordinary || !deferred.empty()) {
+    const driver::ContextScope scope(gpu);
+    open();
+    collect();
+  }
+  pools.begin_scope(id, std::move(filter), capturing);
+  if (capturing) captures.begin(mutex);
+}
+
+void Memory::end_scope(PoolId id, StreamHandle current) {
+  const bool was_capturing = captures.any_open();
+  if (pools.end_scope(id)) captures.end();
+  if (!pools.has_scopes()) captures.forget_marks();
+  if (!was_capturing || deferred.empty()) return;
+  succeeds([&] {  // for the blocks that were freed during the capture
+    const driver::ContextScope scope(gpu);
+    if (!driver::is_capturing(current)) fences.take();
+  });
+}
+
 // A graph's last replay may still be writing to the holes that it anchored, so they count as freed now.
 void Memory::release_pool(PoolId id) {
   for (const StreamId stream : pools.release(id, fences.now())) {

@@ -25,6 +25,9 @@ struct Memory : Arena::Shared {
   bool open();
   // The pool's heap, made if need be, or for null the ordinary one.
   Heap& heap_of(Pool* pool);
+  void begin_scope(Mutex& mutex, PoolId id, Pools::Filter filter, std::optional<StreamHandle> capturing)
+      LOWTIDE_REQUIRES(mutex);
+  void end_scope(PoolId id, StreamHandle current);
   void release_pool(PoolId id);
   std::vector<Arena*> all_arenas() const;
   void open_to(int peer);
