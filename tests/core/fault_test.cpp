@@ -93,6 +93,20 @@ TEST_F(FaultTest, APeerThatCouldNotBeGrantedAccessIsNoReader) {
   lowtide_sim_finish();
 }
 
+TEST_F(FaultTest, ASegmentThatCouldNotBeFreedIsFreedBeforeARefusal) {
+  constexpr PoolId kPool{0, 1};
+  Card card;
+  card->use_pool(kPool);
+  card->begin_pool_scope(kPool, [](StreamHandle) { return true; });
+  card->free(card.use(600 * kMiB));
+  card->end_pool_scope(kPool);
+  for (int use = 0; use < 2; ++use) card->release_pool(kPool);
+  lowtide_sim_fail("cuMemFree", 0, 1, kUnknownError);
+  card->trim();
+  EXPECT_EQ(lowtide_sim_used(0), 600 * kMiB);
+  EXPECT_NE(card.use(800 * kMiB), Address::kNull);
+}
+
 TEST_F(FaultTest, AFailedRollbackIsFinishedLater) {
   Card card;
   card.use(7 * kMiB);
