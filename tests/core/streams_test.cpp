@@ -274,6 +274,20 @@ TEST_F(StreamsTest, AMissBesideAnotherStreamsCaptureTakesNoFence) {
   EXPECT_EQ(lowtide_sim_end_capture(0, capturing), 0);
 }
 
+TEST_F(StreamsTest, ACaptureThatEndsBesideAnotherTakesNoFence) {
+  Card card;
+  const std::array streams{new_stream(), new_stream()};
+  const Address block = card.use(kKiB);
+  card->record_stream(block, card.gpu(), streams[1]);
+  for (const unsigned pool : {1, 2})
+    card->begin_pool_scope(
+        {0, pool}, [](StreamHandle) { return false; }, streams.at(pool - 1));
+  lowtide_sim_begin_capture(0, streams[0]);
+  card->free(block);
+  card->end_pool_scope({0, 2}, streams[1]);
+  EXPECT_EQ(lowtide_sim_end_capture(0, streams[0]), 0);
+}
+
 TEST_F(StreamsTest, AMissOnACapturingStreamTakesNoFence) {
   Card card;
   blocks_between_holes(card, 4);
