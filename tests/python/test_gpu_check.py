@@ -129,7 +129,6 @@ CASES = {
             "bit-identical": {"spilling:spilling/weights": "1"},
             "identical": {"spilling:spilling/losses": ["0x1p+1"]},
             "fast again": {"spilling:spilling/seconds": [0.02] * 14},
-            "managed memory": {"spilling:in_managed_memory/learned": False},
         },
     ),
     "spilled_tensors": (

@@ -1,4 +1,4 @@
-"""Spilling must not change a bit, and its slowness must end with the step. Managed memory is its rival."""
+"""Spilling must not change a bit, and its slowness must end with the step."""
 
 import statistics
 from collections.abc import Iterator
@@ -34,16 +34,6 @@ def spilled_training(gpu: Gpu) -> Iterator[Finding]:
         "later steps are fast again", slowdown <= _MOST_SLOWDOWN, f"they take {slowdown:.1f} times as long"
     )
 
-    managed = yield from gpu.probe("spilling:in_managed_memory", _LENGTHS, _CARD)
-    claim = "managed memory trains through the same steps"
-    if "obstacle" in managed:
-        yield skip(claim, managed["obstacle"])
-    elif gpu.simulated:
-        yield skip(claim, "the simulator has no managed memory, so plain memory stood in")
-    elif managed:
-        runs["managed memory"] = managed
-        yield figure("managed memory", managed)
-        yield expect(claim, managed["learned"], "the loss did not fall")
     where = "the simulator's host, not a card" if gpu.simulated else "the card"
     rows = [(name, *_milliseconds(run)) for name, run in runs.items()]
     heading = ("Run", "First long", "Second long", "Short, afterwards")
