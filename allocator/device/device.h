@@ -73,6 +73,7 @@ class Device {
   // `current` is the caller's stream, which may be in a capture that goes on after the scope.
   void end_pool_scope(PoolId id, StreamHandle current = nullptr) { locked()->end_scope(id, current); }
   void mark_capture(bool begins) { locked()->captures.mark(begins); }
+  bool has_open_capture() const { return locked()->captures.any_open(); }
   void set_pool_lends(PoolId id, bool lends) { locked()->pools.set_lends(id, lends); }
   void forbid_splitting(PoolId id) { locked()->pools.at(id)->splits = false; }
   int pool_uses(PoolId id) const { return locked()->pools.at(id)->uses; }

@@ -58,6 +58,7 @@ struct Memory : Arena::Shared {
   void hand_out(Block* block, size_t requested) noexcept {
     const Category& category = arena_of(*block).category();
     block->requested = requested;
+    block->capture = captures.serial();
     block->used_by_other_streams = false;
     if (category.pool == PoolId{}) watermark.on_allocate(block->size);
     if (category.is_on_host()) meter.statistics.spilled_bytes.add(block->size);

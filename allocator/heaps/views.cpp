@@ -45,6 +45,8 @@ Backing backing_of(const Memory& memory, const Block& block) {
           .serial = arena.serial_of(behind),
           .stream = block.lane->stream,
           .pool = arena.category().pool,
+          .is_of_open_capture = arena.category().pool != PoolId{} && memory.captures.any_open() &&
+                                block.capture == memory.captures.serial(),
           .requested = block.requested};
 }
 

@@ -31,6 +31,7 @@ struct Backing {
   uint64_t serial = 0;  // differs once any of `memory` has been remapped
   StreamId stream = StreamId::kDefault;
   PoolId pool;
+  bool is_of_open_capture = false;
   size_t requested = 0;
 };
 

@@ -14,13 +14,15 @@ inline constexpr std::chrono::microseconds kNap{50};  // between polls
 class Captures {
  public:
   bool any_open() const { return scopes_ + marks_ > 0; }
+  // Changes whenever a capture begins or ends.
+  uint32_t serial() const { return serial_; }
 
   // Returns once no thread is in a call that would break the capture.
   void begin(Mutex& mutex) LOWTIDE_REQUIRES(mutex) {
     while (blocking_calls_ > 0) unlocked(mutex, [] { std::this_thread::sleep_for(kNap); });
-    ++scopes_;
+    ++scopes_, ++serial_;
   }
-  void end() { --scopes_; }
+  void end() { --scopes_, ++serial_; }
   // Newer PyTorch also marks the capture itself. An abandoned one never marks its end.
   void mark(bool begins) { marks_ = std::max(0, marks_ + (begins ? 1 : -1)); }
   void forget_marks() { marks_ = 0; }
@@ -36,6 +38,7 @@ class Captures {
  private:
   int scopes_ = 0;
   int marks_ = 0;
+  uint32_t serial_ = 0;
   int blocking_calls_ = 0;
 };
 

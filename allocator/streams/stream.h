@@ -3,6 +3,7 @@
 #include <lowtide/lowtide.h>
 
 #include <atomic>
+#include <optional>
 
 #include "base/units.h"
 
@@ -26,6 +27,12 @@ inline StreamId identify(StreamHandle stream) {
     return this_threads_stream();
   }
   return handle == kLegacyStream ? StreamId::kDefault : StreamId{handle};
+}
+
+// Nothing for a thread's own stream, which has no handle that means it everywhere.
+inline std::optional<StreamHandle> handle_of(StreamId stream) {
+  const auto id = static_cast<uintptr_t>(stream);
+  return id % 2 == 0 ? std::optional(reinterpret_cast<StreamHandle>(id)) : std::nullopt;
 }
 
 }  // namespace lowtide

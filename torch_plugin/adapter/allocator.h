@@ -46,6 +46,9 @@ class Allocator final : public native::CUDAAllocator {
 
   // copies.cpp
   void copy_data(void* to, const void* from, size_t bytes) const override;
+#if LOWTIDE_HAS_ORDERED_CLONES
+  std::optional<c10::AllocationStreamInfo> allocation_stream_info(const void* pointer) const override;
+#endif
   cudaError_t memcpyAsync(void* to, int to_device, const void* from, int from_device, size_t bytes,
                           cudaStream_t stream, bool peer_access) override;
   void enablePeerAccess(c10::DeviceIndex reader, c10::DeviceIndex owner) override;
@@ -74,6 +77,11 @@ class Allocator final : public native::CUDAAllocator {
   void markCaptureBegin(c10::DeviceIndex index) override { device(index).mark_capture(true); }
   void markCaptureEnd(c10::DeviceIndex index) override { device(index).mark_capture(false); }
   c10::DataPtr allocateWithAddress(size_t bytes, void* address) override;
+#endif
+#if LOWTIDE_HAS_CAPTURE_QUERY
+  bool isCaptureContext(c10::DeviceIndex index) override {
+    return initialized() && device(index).has_open_capture() && CUDAAllocator::isCaptureContext(index);
+  }
 #endif
 #if LOWTIDE_HAS_SEGMENT_RESTORING
   void restoreExpandableSegment(c10::DeviceIndex device, cudaStream_t stream, c10::MempoolId_t pool,
