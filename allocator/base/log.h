@@ -12,6 +12,8 @@ void warn(std::string_view message) noexcept;
 extern std::atomic<bool> is_logging;  // the option `log`
 extern std::atomic<uint64_t> ignored_errors;
 void note_ignored_error(const char* what) noexcept;
+// Later ones mostly follow from it. Empty if there was none.
+std::string_view first_ignored_error() noexcept;
 
 [[noreturn]] void broken_invariant(const char* file, int line, const char* condition) noexcept;
 [[noreturn]] void broken_invariant(const char* file, int line, const char* condition, uint64_t left,

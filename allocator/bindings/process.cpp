@@ -117,6 +117,8 @@ void bind_process(py::module_& module) {
       .def_readonly("has_run_backward", &DeviceCounters::has_run_backward);
   module.def("used_devices", used_devices);
   module.def("host_can_spare", [] { return host_can_spare(0); });
+  module.def("ignored_errors", [] { return ignored_errors.load(); });
+  module.def("first_ignored_error", [] { return text_of(std::string(first_ignored_error())); });
   module.def("contexts", contexts);
   module.def("prices", [] {
     const Prices prices;

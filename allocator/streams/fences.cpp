@@ -46,6 +46,13 @@ bool Fences::attempt(const Step& step) noexcept {
             "defragmented. Capture on a blocking stream.");
       }
       throw;
+    } catch (const DriverError& error) {
+      if (!std::exchange(has_failed_, true)) {
+        warn(
+            std::string("a fence failed: ") + error.what() +
+            ". While fences fail, idle memory is reclaimed only by empty_cache() and when the card is full.");
+      }
+      throw;
     }
   });
 }

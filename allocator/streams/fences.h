@@ -70,6 +70,7 @@ class Fences {
   const Seconds first_deadline_;
   int timeouts_ = 0;
   bool has_broken_a_capture_ = false;
+  bool has_failed_ = false;
   Epoch now_ = Epoch::kFirst;
   Epoch safe_ = Epoch::kNeverUsed;
   Epoch overdue_ = Epoch::kNeverUsed;

@@ -171,3 +171,13 @@ def test_the_profiler_sees_memory():
     events = profile.profiler.kineto_results.events()
     assert [event.nbytes() for event in events if event.name() == "[memory]"] == [64 * MIB, -64 * MIB]
     assert [event.name() for event in events].count("[OutOfMemory]") == 1
+
+
+def test_an_error_that_lowtide_goes_on_after_shows_in_python():
+    assert lowtide.metrics()["ignored_errors"] == 0
+    tensor = block(1)
+    tensor.record_stream(cuda.Stream())
+    simulator.meter().fail("cuEventRecord", 999)
+    del tensor
+    assert lowtide.metrics()["ignored_errors"] == 1
+    assert "cuEventRecord returned CUDA_ERROR_UNKNOWN" in str(lowtide.report())

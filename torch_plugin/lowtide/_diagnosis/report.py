@@ -47,7 +47,7 @@ class Report:
     kinds_at_peak: dict[str, int]
     forecast: Forecast | None = None
     note: str | None = None  # why there are no owners
-    remarks: tuple[str, ...] = ()  # on pinned memory and workspaces, where there is much of either
+    remarks: tuple[str, ...] = ()  # on much pinned memory, many workspaces, and ignored errors
 
     def to_dict(self) -> dict[str, Any]:
         """Only what JSON can hold."""
@@ -106,7 +106,7 @@ def report() -> Report:
         for name in ("live", "peak_live")
     )
     note = checks.why_not_installed or switch.why_off
-    return Report(core.read_clock().step, counters, [], [], [], now, at_peak, note=note)
+    return Report(core.read_clock().step, counters, [], [], [], now, at_peak, note=note, remarks=_errors_remarks())
 
 
 def _full_report() -> Report:
@@ -133,7 +133,7 @@ def _full_report() -> Report:
         now,
         at_peak,
         foreseen or None,
-        remarks=tuple(filter(None, remarks)),
+        remarks=(*filter(None, remarks), *_errors_remarks()),
     )
 
 
@@ -144,6 +144,15 @@ def workspaces_remark(kinds: dict[str, int]) -> str | None:
         f"cuBLAS holds {format_bytes(size)} of workspaces, one for each pair of a thread and a stream that "
         "has multiplied matrices. "
         "Fix: Reuse a few streams and threads, or shrink each with CUBLAS_WORKSPACE_CONFIG=:4096:2."
+    )
+
+
+def _errors_remarks() -> tuple[str, ...]:
+    if not (count := core.ignored_errors()):
+        return ()
+    return (
+        f"Lowtide went on after {counted(count, 'error')}, which may have cost memory. LOWTIDE_CONF=log:on "
+        f"prints each. The first was: {core.first_ignored_error()}",
     )
 
 
@@ -164,7 +173,13 @@ def metrics() -> dict[str, int]:
     used = core.used_devices()
     totals = {name: sum(getattr(device, name) for device in used) for name in _METRICS}
     step_peak = sum(core.step_peak(each.device) for each in used) if core.is_tagging() else 0
-    return {**totals, "step_peak": step_peak, "overage": _recent_overage(), "step": _step_for_loggers()}
+    return {
+        **totals,
+        "ignored_errors": core.ignored_errors(),
+        "step_peak": step_peak,
+        "overage": _recent_overage(),
+        "step": _step_for_loggers(),
+    }
 
 
 def _step_for_loggers() -> int:
