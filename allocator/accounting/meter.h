@@ -71,9 +71,6 @@ struct Meter {
 
   // On the card.
   size_t live() const { return statistics.all.live_bytes.current() - statistics.spilled_bytes.current(); }
-  size_t deferred() const {
-    return statistics.all.active_bytes.current() - statistics.all.live_bytes.current();
-  }
   size_t reserved() const { return statistics.all.reserved_bytes.current(); }
 
   DeviceStatistics statistics;

@@ -6,6 +6,7 @@
 #include "base/mutex.h"
 #include "placement/search.h"
 #include "policy/surroundings.h"
+#include "streams/captures.h"
 #include "streams/stream.h"
 
 namespace lowtide {
@@ -19,6 +20,10 @@ class Arena : public Layout {
     Meter meter;
     Supply supply;
     Surroundings surroundings;
+    Captures captures;
+    // Segments that threads have released the lock to get. They count against the limits meanwhile.
+    size_t being_created = 0;
+    size_t being_pinned = 0;
   };
 
   Arena(Shared& shared, const Category& category, Grain grain)
@@ -46,6 +51,7 @@ class Arena : public Layout {
   virtual uint64_t serial_of(Span backed) const = 0;
 
  protected:
+  Shared& shared() const { return shared_; }
   Supply& supply() const { return shared_.supply; }
   const TorchSettings& settings() const { return shared_.surroundings.torch; }
   void on_backing(bool gained, Span memory, StreamId stream) noexcept {

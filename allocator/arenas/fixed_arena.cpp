@@ -18,19 +18,29 @@ Site FixedArena::new_site(size_t size, bool is_tight) const {
   return {{nullptr, {Address::kNull, size < settings().oversize ? size : segment}}, segment};
 }
 
+Address FixedArena::obtain(Mutex& mutex, size_t size, StreamHandle stream) {
+  size_t& under_way = category().is_on_host() ? shared().being_pinned : shared().being_created;
+  under_way += size;
+  const Finally done([&] { under_way -= size; });
+  if (source_ != nullptr) return unlocked(mutex, [&] { return source_->allocate(size, stream); });
+  std::optional<Span> segment;
+  if (category().is_on_host()) {
+    shared().captures.block_in(mutex, [&] { segment = driver::allocate_on_host(size); });
+  } else if (settings().unlocks_for_segments) {
+    unlocked(mutex, [&] { segment = driver::allocate_segment(size); });
+  } else {
+    segment = driver::allocate_segment(size);
+  }
+  return segment.value_or(Span{}).begin;
+}
+
 Block* FixedArena::build(Mutex& mutex, const Site& site, StreamHandle handle, bool /*during_capture*/) {
   // One count for all arenas: NCCL registers a pool's segments in the order made, which must match across
   // ranks.
   static std::atomic<uint64_t> last_serial{0};
   const StreamId stream = identify(handle);
   if (site.place.near != nullptr) return carve(site.place.near, site.place.span, lane(stream));
-  const auto allocate = category().is_on_host() ? driver::allocate_on_host : driver::allocate_segment;
-  const auto obtain = [&] {
-    return source_ != nullptr ? source_->allocate(site.needed, handle)
-                              : allocate(site.needed).value_or(Span{}).begin;
-  };
-  const bool unlocks = source_ != nullptr || category().is_on_host() || settings().unlocks_for_segments;
-  const Span segment{unlocks ? unlocked(mutex, obtain) : obtain(), site.needed};
+  const Span segment{obtain(mutex, site.needed, handle), site.needed};
   if (segment.begin == Address::kNull) return nullptr;
   Block* whole = fill(add_region(segment, stream), segment, lane(stream));
   serials_[segment.begin] = ++last_serial;

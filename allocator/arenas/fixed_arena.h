@@ -29,6 +29,9 @@ class FixedArena final : public Arena {
   uint64_t serial_of(Span backed) const override { return serials_.at(region_of(backed.begin).span.begin); }
 
  private:
+  // A new segment, or null.
+  Address obtain(Mutex& mutex, size_t size, StreamHandle stream) LOWTIDE_REQUIRES(mutex);
+
   const std::shared_ptr<SegmentSource> source_;
   std::map<Address, uint64_t> serials_;  // by segment
 };

@@ -29,6 +29,7 @@ void Supply::release(size_t except_size) noexcept {
 // allocators' idle pools, and the page cache where the card shares the host's memory.
 bool Supply::can_create(driver::Gpu& gpu, size_t bytes) {
   if (bytes <= gpu.memory().free) return true;
+  if (granularity == 0) return false;
   const Finally afterwards([&] { release(); });
   const size_t in_one_piece = round_up(bytes, granularity);
   return top_up(in_one_piece, in_one_piece);

@@ -52,10 +52,12 @@ Allocation Device::refuse(const Refusal& refusal) {
 
 Allocation Device::allocate(const Request& request, const Resorts& resorts) {
   const Lock lock(mutex_);
-  for (bool may_collect = resorts.free_garbage != nullptr;; may_collect = false) {
+  bool may_collect = resorts.free_garbage != nullptr;
+  for (bool may_spill = memory_.options.spill != 0;;) {
     if (Block* block = memory_.take(request)) return {admit(block, request)};
     const driver::ContextScope scope(gpu_);
-    Miss miss(memory_, request);
+    const bool leaves_reserve = may_spill && !obstacle_to_spilling(memory_, request);
+    Miss miss(memory_, request, leaves_reserve);
     if (Block* block = miss.serve(mutex_)) return {admit(block, request)};
     Refusal refusal = refusal_of(miss.reason(), request);
     const auto collects = [&]() LOWTIDE_REQUIRES(mutex_) {
@@ -66,7 +68,8 @@ Allocation Device::allocate(const Request& request, const Resorts& resorts) {
     if (refusal.pass.spilled == 0 && collects()) continue;
     if (const Address spilled = try_spilling(request, resorts, refusal); spilled != Address::kNull)
       return {spilled};
-    if (!collects()) return refuse(refusal);
+    may_spill = false;  // so the request may have the reserve
+    if (!leaves_reserve && !collects()) return refuse(refusal);
   }
 }
 
@@ -111,10 +114,11 @@ void Device::trim(PoolId only) {
   const Lock lock(mutex_);
   if (memory_.captures.any_open()) return;
   ++memory_.meter.statistics.events.synchronizations;
-  if (only == PoolId{}) memory_.watermark.forget_peak();
+  if (only == PoolId{}) memory_.watermark.forget_peak(), memory_.peak_when_segments_went = 0;
   std::optional<driver::ContextScope> scope;  // A device that was never used must get no context.
   if (memory_.ordinary) scope.emplace(gpu_);
-  release_idle(mutex_, memory_, only);
+  // PyTorch keeps no margins, and whoever empties the cache wants the memory for a neighbour.
+  release_idle(mutex_, memory_, only, Effort::kMargins);
   if (only == PoolId{}) release_spilled(mutex_, memory_);
 }
 

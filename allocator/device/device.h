@@ -65,7 +65,7 @@ class Device {
 
   // Each use of a pool, and each scope, is paired with a release. The first use makes the pool.
   void use_pool(PoolId id, const std::shared_ptr<SegmentSource>& source = {}) {
-    locked()->pools.use_plain(id, source);
+    locked()->pools.use_mem_pool(id, source);
   }
   void release_pool(PoolId id) { locked()->release_pool(id); }
   // `capturing` is the stream that is about to capture, if the scope is a graph's.
@@ -78,7 +78,7 @@ class Device {
   void forbid_splitting(PoolId id) { locked()->pools.at(id)->splits = false; }
   int pool_uses(PoolId id) const { return locked()->pools.at(id)->uses; }
 
-  Checkpoint checkpoint(PoolId id) const { return checkpoint_of(*locked()->pools.at(id)); }
+  Checkpoint checkpoint(PoolId id) { return checkpoint_of(*locked()->pools.at(id)); }
   // Frees the pool's live blocks, whose addresses it returns, and makes the checkpoint's live again.
   std::vector<Address> restore(const Checkpoint& checkpoint, Label label);
   // These two rebuild an earlier process's layout. They throw if the addresses are taken.

@@ -110,7 +110,10 @@ void free_segment(Address address) {
 std::optional<Span> allocate_on_host(size_t size) {
   void* base = nullptr;
   constexpr unsigned kFlags = CU_MEMHOSTALLOC_PORTABLE | CU_MEMHOSTALLOC_DEVICEMAP;
-  if (!obtained(LOWTIDE_ENTRY(cuMemHostAlloc)(&base, size, kFlags), "cuMemHostAlloc")) return std::nullopt;
+  const CUresult result = LOWTIDE_ENTRY(cuMemHostAlloc)(&base, size, kFlags);
+  // A system that will lock no more pages says so in these ways too.
+  const bool is_denied = result == CUDA_ERROR_INVALID_VALUE || result == CUDA_ERROR_OPERATING_SYSTEM;
+  if (is_denied || !obtained(result, "cuMemHostAlloc")) return std::nullopt;
   return Span{address_of(base), size};
 }
 

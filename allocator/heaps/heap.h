@@ -12,6 +12,7 @@ namespace lowtide {
 class Heap {
  public:
   static constexpr size_t kLargestSmall = kMiB;  // PyTorch's statistics split here
+  static constexpr size_t kLargestMedium = 10 * kMiB;
 
   // All are null where there is no virtual memory. Without a medium arena, the large one serves both.
   struct Mapped {
@@ -22,7 +23,7 @@ class Heap {
   };
 
   Heap(Mapped mapped, Plain plain) : mapped_(std::move(mapped)), plain_(std::move(plain)) {
-    if (mapped_.medium != nullptr) largest_medium_ = large_chunk() / 2;
+    if (mapped_.medium != nullptr) largest_medium_ = kLargestMedium;
     arenas_ = {mapped_.large.get(), mapped_.medium.get(), mapped_.small.get(), plain_.large.get(),
                plain_.small.get()};
     std::erase(arenas_, nullptr);
@@ -43,10 +44,18 @@ class Heap {
     for (const Arena* arena : arenas_) bytes += arena->reserved();
     return bytes;
   }
+  // In blocks that are live or deferred, and in margins.
+  size_t in_use() const {
+    size_t bytes = reserved();
+    for (const Arena* arena : arenas_) {
+      for (const auto& [stream, lane] : arena->lanes()) bytes -= lane.free.bytes();
+    }
+    return bytes;
+  }
   // Visits each arena with its idle memory, up to `wanted` in all, and returns how much that was.
   template <class Visit>
   size_t for_idle(size_t wanted, Search search, const Visit& visit) const {
-    search.effort = Effort::kEveryHole;
+    search.effort = std::max(search.effort, Effort::kEveryHole);
     size_t found = 0;
     for (Arena* arena : arenas_) {
       const std::vector<Idle> idle = find_idle(*arena, arena->grain(), minus_or_zero(wanted, found), search);

@@ -115,6 +115,7 @@ void Memory::open_to(int peer) {
 
 [[gnu::noinline]] void Memory::defer(Block* block) noexcept {
   block->state = BlockState::kDeferred;
+  block->lane->deferred += block->size;
   succeeds([&] { awaited_.emplace(block->lane->stream, block->size); });
   deferred.defer(block, {.epoch = fences.now(),
                          .owner = block->lane->stream,
@@ -127,6 +128,7 @@ void Memory::pool_finished() noexcept {
   deferred.take_finished([&](Block* block) {
     if (const auto entry = awaited_.find({block->lane->stream, block->size}); entry != awaited_.end())
       awaited_.erase(entry);
+    block->lane->deferred -= block->size;
     pool(block);
   });
 }

@@ -32,10 +32,14 @@ struct Memory : Arena::Shared {
   std::vector<Arena*> all_arenas() const;
   void open_to(int peer);
 
+  bool may_map(const Pool& pool) const {
+    return supply.granularity != 0 && pool.source == nullptr && pool.splits && surroundings.may_map_pools();
+  }
   // Which kind of memory a pool's requests get, or for null the ordinary ones.
   bool is_plain(const Pool* pool) const {
-    return supply.granularity == 0 || !(pool != nullptr ? pool->may_expand && surroundings.maps_graph_pools()
-                                                        : surroundings.maps_ordinary_memory());
+    if (pool == nullptr) return supply.granularity == 0 || !surroundings.maps_ordinary_memory();
+    const bool was_asked_to_map = surroundings.torch.expandable == true && !pool->is_mem_pool;
+    return !may_map(*pool) || !(pool->has_outgrown_segments || was_asked_to_map);
   }
   // Whether it may fence and unmap when the program has not asked for that.
   bool may_disturb() const { return !surroundings.captures_unseen && !fences.has_broken_a_capture(); }
@@ -85,7 +89,7 @@ struct Memory : Arena::Shared {
 
   // The user's limit, or kUnlimited. The card's size is none: a pool's memory may be elsewhere.
   size_t limit() const;
-  size_t room_within_limit() const { return minus_or_zero(limit(), meter.reserved()); }
+  size_t room_within_limit() const { return minus_or_zero(limit(), meter.reserved() + being_created); }
 
   driver::Gpu& gpu;
   const Options options;
@@ -93,10 +97,9 @@ struct Memory : Arena::Shared {
   std::optional<Heap> ordinary;
   std::optional<Heap> spilled;  // from the first spill on
   size_t ticks_since_a_spill = 0;
-  size_t being_pinned = 0;  // by threads that have released the lock for that
+  size_t peak_when_segments_went = 0;  // see release_outgrown
   Pools pools;
   Watermark watermark{tuning, options.headroom};
-  Captures captures;
   Fences fences{gpu, captures, tuning.deadline};
   DeferredFrees deferred;
   Decisions decisions{gpu.ordinal()};

@@ -4,7 +4,7 @@
 
 namespace lowtide {
 
-Miss::Miss(Memory& memory, const Request& request)
+Miss::Miss(Memory& memory, const Request& request, bool leaves_reserve)
     : memory_(memory),
       size_(memory.size_for(std::min(request.bytes, 2 * SizeClasses::kLargestBlock))),
       handle_(request.stream),
@@ -12,7 +12,8 @@ Miss::Miss(Memory& memory, const Request& request)
       // The default stream also tells of another library's capture, unless that is on a non-blocking stream.
       stream_is_capturing_(driver::is_capturing(request.stream) ||
                            (stream_ != StreamId::kDefault && driver::is_capturing(nullptr))),
-      pool_(memory.pools.route(request.stream)) {}
+      pool_(memory.pools.route(request.stream)),
+      leaves_reserve_(leaves_reserve) {}
 
 Block* Miss::serve(Mutex& mutex) {
   const bool is_over_limit = memory_.meter.live() + size_ > memory_.limit();
@@ -20,6 +21,7 @@ Block* Miss::serve(Mutex& mutex) {
   if (is_over_limit || size_ > SizeClasses::kLargestBlock || !memory_.open()) {
     pressure_ = is_over_limit ? Reason::kLimit : Reason::kCardFull;
   } else {
+    if (pool_ != nullptr) weigh_pool();
     is_plain_ = memory_.is_plain(pool_.get());
     block = escalate(mutex);
     // It comes in finer sizes than a chunk, and under WSL2 from the host's memory once the card is full.
@@ -30,11 +32,18 @@ Block* Miss::serve(Mutex& mutex) {
   return block;
 }
 
+void Miss::weigh_pool() {
+  pool_->peak = std::max(pool_->peak, heap().in_use() + size_);
+  if (memory_.may_map(*pool_) && heap().reserved() + size_ > Tuning::most_plain(pool_->peak))
+    pool_->has_outgrown_segments = true;
+}
+
 Block* Miss::escalate(Mutex& mutex) {
   for (Arena* each : heap().arenas()) each->drop_unused_lanes();
   if (is_hopeless()) return nullptr;
   if (pool_ == nullptr) memory_.watermark.settle(size_);
   if (is_plain_ && !is_capturing()) release_past_threshold(mutex, memory_);
+  if (is_plain_ && !is_capturing() && pool_ == nullptr) release_outgrown(mutex, memory_, size_);
   if (Block* block = attempt(mutex, Effort::kUsual)) return block;
   if (Block* block = take_from_lenders()) return block;
   if (is_hopeless()) return nullptr;
@@ -45,7 +54,7 @@ Block* Miss::escalate(Mutex& mutex) {
   ++memory_.meter.statistics.waits;
   note(Action::kWait, pressure_, size_);
   release_idle(mutex, memory_);
-  if (pool_ != nullptr) release_oversize(mutex, memory_, *pool_);
+  if (pool_ != nullptr) release_spare(mutex, memory_, *pool_);
   if (Block* block = attempt(mutex, Effort::kEveryHole)) return block;
   // PyTorch keeps no margins, so they must not be what makes a program fail.
   return pressure_ != Reason::kSubAllocator ? attempt(mutex, Effort::kMargins) : nullptr;
@@ -142,10 +151,19 @@ size_t Miss::room_for_headroom() const {
 // How much less would be created if everything that has been freed were safe.
 size_t Miss::gain_from_waiting(const Plan& plan) const {
   if (plan.unmet() == 0) return 0;
-  const size_t deferred = memory_.meter.deferred();
+  const size_t deferred = deferred_that_may_serve();
   const bool deferred_may_serve = deferred >= std::min(size_, std::max(arena().grain().chunk, kPage));
   const size_t gain = minus_or_zero(plan.unmet(), make_plan(Epoch::kEndOfTime).unmet());
   return std::min(plan.unmet(), gain + (deferred_may_serve ? deferred : 0));
+}
+
+// A pool's blocks come back only to that pool's stream.
+size_t Miss::deferred_that_may_serve() const {
+  size_t bytes = pool_ != nullptr ? arena().lane(stream_).deferred : 0;
+  for (const Arena* each : memory_.ordinary->arenas()) {
+    for (const auto& [stream, lane] : each->lanes()) bytes += lane.deferred;
+  }
+  return bytes;
 }
 
 // A request that would not fit even in all idle memory flushes nothing, so that probing for a size is cheap.
@@ -159,6 +177,8 @@ bool Miss::is_hopeless() {
 
 // Creating many chunks only to find the card full would take longer than asking first.
 bool Miss::may_be_created(size_t bytes) const {
+  const size_t reserve = leaves_reserve_ && bytes > 0 ? Tuning::kernel_reserve(memory_.card_size, size_) : 0;
+  if (reserve > 0) return memory_.supply.can_create(memory_.gpu, bytes + reserve);
   constexpr size_t kMany = 16;
   const size_t chunk = arena().grain().chunk;
   const bool is_in_doubt = bytes > (pressure_ == Reason::kCardFull ? 0 : kMany * chunk);

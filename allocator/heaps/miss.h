@@ -14,7 +14,8 @@ namespace lowtide {
 // A capture allows only creating, and a private pool is outside the watermark. Needs a ContextScope.
 class Miss {
  public:
-  Miss(Memory& memory, const Request& request);
+  // With `leaves_reserve`, the card counts as full while it still has room to load kernels.
+  Miss(Memory& memory, const Request& request, bool leaves_reserve);
 
   // Null when out of memory, and reason() then says why.
   Block* serve(Mutex& mutex) LOWTIDE_REQUIRES(mutex);
@@ -40,6 +41,7 @@ class Miss {
     memory_.decisions.note(action, reason, bytes, size_);
   }
 
+  void weigh_pool();
   Block* escalate(Mutex& mutex) LOWTIDE_REQUIRES(mutex);
   Block* attempt(Mutex& mutex, Effort effort) LOWTIDE_REQUIRES(mutex);
   Block* take_what_is_safe();
@@ -48,6 +50,7 @@ class Miss {
   size_t allowance(size_t needed) const;
   size_t room_for_headroom() const;
   size_t gain_from_waiting(const Plan& plan) const;
+  size_t deferred_that_may_serve() const;
   bool is_hopeless();
   bool may_be_created(size_t bytes) const;
   void wait(Mutex& mutex, Epoch fence, size_t gain) LOWTIDE_REQUIRES(mutex);
@@ -60,6 +63,7 @@ class Miss {
   const StreamId stream_;
   const bool stream_is_capturing_;
   const std::shared_ptr<Pool> pool_;  // null for ordinary memory
+  const bool leaves_reserve_;
   bool is_plain_ = false;
   Effort effort_ = Effort::kUsual;
   Reason pressure_ = Reason::kWatermark;  // or who last refused

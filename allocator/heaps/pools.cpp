@@ -21,13 +21,13 @@ Pool& Pools::use(PoolId id) {
   return *known->second;
 }
 
-void Pools::use_plain(PoolId id, const std::shared_ptr<SegmentSource>& source) {
+void Pools::use_mem_pool(PoolId id, const std::shared_ptr<SegmentSource>& source) {
   const bool is_new = !pools_.contains(id);
   if (!is_new && source != nullptr)
     throw Error("A memory pool that already exists cannot be given an allocator.");
   Pool& pool = use(id);
   if (!is_new) return;
-  pool.may_expand = false;
+  pool.is_mem_pool = true;
   pool.source = source;
 }
 

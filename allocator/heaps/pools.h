@@ -13,7 +13,12 @@ namespace lowtide {
 struct Pool {
   PoolId id;
   int uses = 0;
-  bool may_expand = true;  // as a graph's does; those who register a MemPool expect plain segments
+  bool is_mem_pool = false;
+  bool has_checkpoint = false;
+  // Code that cannot be seen may take a handle of a pool's tensor, so a pool is plain until that wastes
+  // memory.
+  bool has_outgrown_segments = false;
+  size_t peak = 0;  // of the bytes in use, as its misses have seen them
   bool lends_when_out_of_memory = false;
   bool splits = true;
   std::shared_ptr<SegmentSource> source;
@@ -27,8 +32,8 @@ class Pools {
  public:
   using Filter = std::function<bool(StreamHandle)>;
 
-  // For a MemPool. It makes the pool if need be.
-  void use_plain(PoolId id, const std::shared_ptr<SegmentSource>& source);
+  // It makes the pool if need be.
+  void use_mem_pool(PoolId id, const std::shared_ptr<SegmentSource>& source);
   // Both throw unless there is such a pool. The pointer keeps it valid while the device's lock is released.
   const std::shared_ptr<Pool>& at(PoolId id) const;
   // Returns the streams that this lets go of.

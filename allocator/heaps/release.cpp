@@ -65,18 +65,20 @@ bool any_pool_has_idle(const Memory& memory, const Chosen& chosen) {
 }  // namespace
 
 // As in PyTorch, this takes the free blocks of a stream that has captured too.
-void release_idle(Mutex& mutex, Memory& memory, PoolId only) {
+void release_idle(Mutex& mutex, Memory& memory, PoolId only, Effort effort) {
   const bool everything = only == PoolId{} && memory.ordinary;
   const auto chosen = [&](const Pool& pool) {
     return pool.uses == 0 && (only == PoolId{} || only == pool.id);
   };
   if (memory.captures.any_open()) return;
-  if ((everything && set_aside(*memory.ordinary, kUnlimited, {.safe = Epoch::kEndOfTime})) ||
+  if ((everything &&
+       set_aside(*memory.ordinary, kUnlimited, {.safe = Epoch::kEndOfTime, .effort = effort})) ||
       !memory.deferred.empty() || any_pool_has_idle(memory, chosen)) {
     memory.synchronize(mutex);
   }
   if (memory.captures.any_open()) return;
-  if (everything) release(memory, *memory.ordinary, kUnlimited, {.safe = memory.fences.safe()});
+  if (everything)
+    release(memory, *memory.ordinary, kUnlimited, {.safe = memory.fences.safe(), .effort = effort});
   memory.fences.destroy_spare_events();
   memory.deferred.destroy_spare_events();
   release_pools(mutex, memory, chosen);
@@ -94,8 +96,7 @@ void release_spilled(Mutex& mutex, Memory& memory) {
 // Freeing waits for the device, so a fence must first have shown that the device is getting on.
 void release_spilled_if_idle(Mutex& mutex, Memory& memory) {
   if (++memory.ticks_since_a_spill < Watermark::kTicks || !memory.may_disturb()) return;
-  if (memory.surroundings.program_captures || memory.captures.any_open() || driver::is_capturing(nullptr))
-    return;
+  if (memory.captures.any_open() || driver::is_capturing(nullptr)) return;
   memory.collect();
   if (memory.fences.in_flight()) return;
   release(memory, *memory.spilled, kUnlimited, memory.search(memory.fences.safe()));
@@ -111,20 +112,44 @@ void release_past_threshold(Mutex& mutex, Memory& memory) {
     release_idle(mutex, memory);
 }
 
-void release_oversize(Mutex& mutex, Memory& memory, const Pool& pool) {
-  const size_t oversize = memory.surroundings.torch.oversize;
-  const auto is_spare = [&] { return !memory.captures.any_open() && pool.captured_on.empty(); };
-  if (oversize == kUnlimited || !memory.is_plain(&pool) || !is_spare()) return;
+// Only a new peak does this, so sizes that vary within a range soon keep their segments.
+void release_outgrown(Mutex& mutex, Memory& memory, size_t request) {
+  const size_t peak = memory.watermark.peak_with(request);
+  if (memory.options.mode != Mode::kMoving || memory.surroundings.torch.expandable || !memory.may_disturb())
+    return;
+  if (peak <= memory.peak_when_segments_went ||
+      memory.ordinary->reserved() + request <= Tuning::most_plain(peak))
+    return;
+  memory.peak_when_segments_went = peak;
+  // Freeing a segment waits for the device with no deadline, so a fence must first show that it is idle.
+  const std::optional<Epoch> fence = memory.ordinary->idle() > 0 ? memory.fences.take() : std::nullopt;
+  if (!fence) return;
+  ++memory.meter.statistics.waits;
+  memory.fences.wait(mutex, *fence);
+  if (memory.fences.safe() < *fence || memory.captures.any_open()) return;
+  release(memory, *memory.ordinary, kUnlimited, memory.search(memory.fences.safe()));
+  free_segments(mutex, memory);
+}
+
+void release_spare(Mutex& mutex, Memory& memory, const Pool& pool) {
+  const bool is_unwatched = pool.is_mem_pool && memory.may_map(pool);
+  const size_t least = is_unwatched             ? 0
+                       : memory.is_plain(&pool) ? memory.surroundings.torch.oversize
+                                                : kUnlimited;
+  const auto is_spare = [&] {
+    return !memory.captures.any_open() && pool.captured_on.empty() && !pool.has_checkpoint;
+  };
+  if (least == kUnlimited || !is_spare() || pool.heap->idle() == 0) return;
   memory.synchronize(mutex);
   if (!is_spare()) return;
-  release(memory, *pool.heap, kUnlimited, {.safe = memory.fences.safe(), .least_segment = oversize});
+  release(memory, *pool.heap, kUnlimited, {.safe = memory.fences.safe(), .least_segment = least});
   free_segments(mutex, memory);
 }
 
 void release_unneeded(Mutex& mutex, Memory& memory) {
   const bool is_idle = memory.watermark.tick();
   const Heap& heap = *memory.ordinary;
-  if (!memory.may_disturb() || memory.surroundings.program_captures) return;
+  if (!memory.may_disturb()) return;
   if (memory.captures.any_open() || driver::is_capturing(nullptr)) return;
   const auto search = [&](Epoch safe) {
     Search idle = memory.search(safe);

@@ -33,7 +33,8 @@ Arena* arena_behind(const Pool& pool, Span span) {
 
 }  // namespace
 
-Checkpoint checkpoint_of(const Pool& pool) {
+Checkpoint checkpoint_of(Pool& pool) {
+  pool.has_checkpoint = true;
   Checkpoint checkpoint{pool.id};
   for (const Block* block : blocks_of(pool, BlockState::kLive)) checkpoint.blocks.push_back(view_of(*block));
   return checkpoint;
@@ -103,7 +104,7 @@ void restore_region(Memory& memory, PoolId id, Scale scale, Span region, const s
   Pool* pool = id != PoolId{} ? memory.pools.at(id).get() : nullptr;
   if (memory.supply.granularity == 0 || (pool != nullptr && pool->source != nullptr))
     refuse(region, "this memory is made of fixed segments");
-  if (pool != nullptr) pool->may_expand = true;
+  if (pool != nullptr) pool->has_outgrown_segments = true;
   Arena& arena = memory.heap_of(pool).arena_for(scale == Scale::kSmall ? 1 : kUnlimited, /*is_plain=*/false);
   const Finally afterwards([&] { memory.supply.release(); });
   if (!arena.restore_region(region, mapped, arena.lane(stream)))

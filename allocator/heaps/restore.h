@@ -12,7 +12,7 @@ struct Checkpoint {
   std::vector<BlockView> blocks;
 };
 
-Checkpoint checkpoint_of(const Pool& pool);
+Checkpoint checkpoint_of(Pool& pool);
 // Does all that may fail or wait, and returns the pool's live blocks. Once the caller has freed them, each of
 // the checkpoint's can be revived, in order.
 std::vector<Block*> prepare_restore(Mutex& mutex, Memory& memory, const Checkpoint& checkpoint)

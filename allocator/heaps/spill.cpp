@@ -23,8 +23,6 @@ Block* pin(Mutex& mutex, Memory& memory, Arena& arena, size_t size, StreamHandle
   const bool has_more = std::ranges::any_of(memory.supply.returned, &Supply::Returned::is_on_host);
   if (has_more || site.needed > room || (memory.tuning.asks_the_host && site.needed > host_can_spare(held)))
     return nullptr;
-  memory.being_pinned += site.needed;
-  const Finally done([&]() LOWTIDE_UNCHECKED { memory.being_pinned -= site.needed; });
   return arena.build(mutex, site, stream, /*during_capture=*/false);
 }
 

@@ -21,6 +21,7 @@ struct Lane {
   Layout& layout;
   const StreamId stream;
   size_t blocks_out = 0;  // live or deferred
+  size_t deferred = 0;    // bytes
   size_t keeps = 0;       // free bytes that other lanes do not adopt
   SizeClasses free;
 };

@@ -36,14 +36,13 @@ struct TorchSettings {
 
 struct Surroundings {
   TorchSettings torch;
-  bool takes_handles = false;  // a library may take a handle of any tensor
+  bool takes_handles = false;       // a library may take a handle of any tensor
+  bool takes_pool_handles = false;  // or of those in a private pool
   bool captures_unseen =
       false;  // one may capture a stream at any time, which a fence or an unmap would break
-  bool program_captures = false;  // the program may capture through one, while PyTorch is idle
 
-  // Whoever takes a handle of memory gets the kind that PyTorch's settings promise. A graph's tensors are
-  // taken by code that cannot be seen, and other tensors only by libraries that can.
-  bool maps_graph_pools() const { return torch.expandable.value_or(false); }
+  // Whoever takes a handle of memory gets the kind that PyTorch's settings promise.
+  bool may_map_pools() const { return torch.expandable.value_or(!takes_handles && !takes_pool_handles); }
   bool maps_ordinary_memory() const { return torch.expandable.value_or(!takes_handles); }
 };
 

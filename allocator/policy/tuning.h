@@ -35,8 +35,18 @@ struct Tuning {
   size_t large_chunk(size_t card) const {
     return std::clamp(round_down(card / 1024, kPage), std::min(8 * kMiB, largest_chunk), largest_chunk);
   }
+  // The most plain memory that a peak of live bytes excuses. One pass of a model seldom needs more, and sizes
+  // that grow soon do. The constant covers a segment of each scale that is only begun.
+  static size_t most_plain(size_t peak) { return peak + peak / 2 + 22 * kMiB; }
   // What bought headroom leaves free, for NCCL and other libraries.
   static size_t spared(size_t card) { return std::min(card / 20, 2 * kGiB); }
+  // What a request leaves free, or else spills. CUDA loads a kernel at its first launch, which fails on a
+  // full card, and a step of a new size is just when new kernels run. A far larger request is too dear to
+  // spill for that, and unlikely to leave nothing.
+  static size_t kernel_reserve(size_t card, size_t request) {
+    const size_t reserve = std::min(card / 32, 256 * kMiB);
+    return request <= 8 * reserve ? reserve : 0;
+  }
 
   bool asks_the_host = true;  // what it can spare, before spilling. A replay pins nothing
 };

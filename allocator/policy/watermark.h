@@ -29,6 +29,7 @@ class Watermark {
   // However small the peak, it ends somewhere in a large chunk and in a small one.
   void set_large_chunk(size_t bytes) { least_headroom_ = bytes + kPage; }
 
+  size_t peak_with(size_t request) const { return std::max({earlier_peak_, peak_, live_ + request}); }
   // The watermark once `request` is live too: without what was bought, and with it.
   size_t base_level(size_t request) const { return peak_with(request) + free_headroom(peak_with(request)); }
   size_t level(size_t request = 0) const {
@@ -64,7 +65,6 @@ class Watermark {
     uint64_t allocated = 0;
   };
 
-  size_t peak_with(size_t request) const { return std::max({earlier_peak_, peak_, live_ + request}); }
   double price(size_t bytes) const { return tuning_.price_of_mib * static_cast<double>(bytes) / kMiB; }
   size_t free_headroom(size_t peak) const;
 

@@ -56,7 +56,8 @@ std::vector<std::string> loaded_files() {
 // PyTorch, and vLLM imports the rest of Mooncake whenever it is installed.
 const std::vector<Neighbours::Library>& Neighbours::Library::all() {
   constexpr auto kTakesHandles = &Surroundings::takes_handles;
-  constexpr auto kProgramCaptures = &Surroundings::program_captures;
+  constexpr auto kTakesPoolHandles = &Surroundings::takes_pool_handles;
+  constexpr auto kCaptures = &Surroundings::captures_unseen;
   static const auto* const libraries = new std::vector<Library>{
       {"UCX", kTakesHandles, {"ucp", "ucxx"}, {"libuct_cuda"}},
       {"NIXL", kTakesHandles, {"nixl", "nixl_cu12._api", "nixl_cu13._api"}, {"libnixl."}},
@@ -68,7 +69,15 @@ const std::vector<Neighbours::Library>& Neighbours::Library::all() {
       {"SGLang", kTakesHandles, {"sglang.srt.managers.scheduler"}},
       // Its unpickler refuses the name that a handle which only Lowtide can open comes with.
       {"SGLang", kTakesHandles, {"sglang"}, {}, [] { return !sharing::descriptors_may_be_taken(); }},
-      // Otherwise it takes only pools, which are plain in any case.
+      // Their all-reduce takes handles of the tensors that a graph captures.
+      {"SGLang", kTakesPoolHandles, {"sglang"}},
+      {"vLLM", kTakesPoolHandles, {"vllm"}},
+      {"NCCL",
+       kTakesPoolHandles,
+       {},
+       {"libtorch_cuda"},
+       [] { return is_switched_on("NCCL_GRAPH_REGISTER"); }},
+      {"torch_memory_saver", kTakesPoolHandles, {}, {"torch_memory_saver_hook_mode_preload"}},
       {"torch_memory_saver",
        kTakesHandles,
        {},
@@ -82,10 +91,10 @@ const std::vector<Neighbours::Library>& Neighbours::Library::all() {
          return is_switched_on("TORCH_NCCL_USE_TENSOR_REGISTER_ALLOCATOR_HOOK") ||
                 is_switched_on("NCCL_USE_TENSOR_REGISTER_ALLOCATOR_HOOK");
        }},
-      {"XLA", &Surroundings::captures_unseen, {}, {"xla_cuda_plugin"}},
-      {"CuPy", kProgramCaptures, {"cupy"}},
-      {"Warp", kProgramCaptures, {"warp"}},
-      {"TensorRT", kProgramCaptures, {"tensorrt"}, {"libnvinfer."}},
+      {"XLA", kCaptures, {}, {"xla_cuda_plugin"}},
+      {"CuPy", kCaptures, {"cupy"}},
+      {"Warp", kCaptures, {"warp"}},
+      {"TensorRT", kCaptures, {"tensorrt"}, {"libnvinfer."}},
   };
   return *libraries;
 }
@@ -145,13 +154,10 @@ void Neighbours::announce(const Options& options, size_t mapped) {
                            : "Earlier ones stay in " + format_bytes(mapped) +
                                  " of mapped memory. If it is given those, load it before they are made."));
     } else if (library->need == &Surroundings::captures_unseen) {
-      say_once(
-          "captures",
-          name +
-              " captures streams that Lowtide cannot see, so idle memory is reclaimed only by empty_cache() "
-              "and when the card is full.");
-    } else if (library->need == &Surroundings::program_captures && options.release_after) {
-      say_once("release", "release_after is off, since it could break a graph capture of " + name + "'s.");
+      say_once("captures", name +
+                               " may capture streams that Lowtide cannot see, so idle memory is reclaimed "
+                               "only by empty_cache() "
+                               "and when the card is full.");
     }
   }
 }

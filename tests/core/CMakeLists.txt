@@ -10,24 +10,9 @@ if(CMAKE_CXX_FLAGS MATCHES "-fsanitize=thread")
   return()
 endif()
 
-lowtide_tests(lowtide_core_tests
-  accounting_test.cpp
-  device_test.cpp
-  fault_sweep_test.cpp
-  fault_test.cpp
-  layout_test.cpp
-  misuse_test.cpp
-  model_test.cpp
-  options_test.cpp
-  platforms_test.cpp
-  policy_test.cpp
-  pools_test.cpp
-  public_api_test.cpp
-  streams_test.cpp
-  surroundings_test.cpp
-  threads_test.cpp
-  watermark_test.cpp
-)
+file(GLOB sources CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} *_test.cpp)
+list(REMOVE_ITEM sources hit_test.cpp soak_test.cpp)
+lowtide_tests(lowtide_core_tests ${sources})
 
 # These watch the heap, which a sanitizer replaces.
 if(NOT LOWTIDE_SANITIZED)

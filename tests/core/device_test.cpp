@@ -92,7 +92,6 @@ TEST_F(DeviceTest, AMarginStaysMappedAfterEachLiveBlock) {
   Card card;
   std::vector<Address> kept = blocks_between_holes(card, 4);
   kept.push_back(card.use(160 * kMiB) + 96 * kMiB);
-  card->trim();
   for (const Address block : kept)
     lowtide_sim_touch(0, nullptr, pointer_to(block + 64 * kMiB), 128 * kKiB, 0);
   EXPECT_GT(card->statistics().moves, 0);

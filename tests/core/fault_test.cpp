@@ -110,12 +110,12 @@ TEST_F(FaultTest, ASegmentThatCouldNotBeFreedIsFreedBeforeARefusal) {
 
 TEST_F(FaultTest, AFailedRollbackIsFinishedLater) {
   Card card;
-  card.use(7 * kMiB);
+  card.use(15 * kMiB);
   lowtide_sim_fail("cuMemSetAccess", 0, 1, kUnknownError);
   lowtide_sim_fail("cuMemUnmap", 0, 2, kUnknownError);
   EXPECT_THROW(card.use(64 * kMiB), Error);
   EXPECT_NE(card.use(64 * kMiB), Address::kNull);
-  EXPECT_EQ(lowtide_sim_used(0), 72 * kMiB);
+  EXPECT_EQ(lowtide_sim_used(0), 80 * kMiB);
 }
 
 TEST_F(FaultTest, ABlockWhoseEventCannotBeRecordedWaitsForTheDevice) {
@@ -142,6 +142,17 @@ TEST_F(FaultTest, AfterAStickyErrorFreesStillSucceed) {
   EXPECT_THROW(card->trim(), Error);
   card->check_invariants();
   lowtide_sim_clear_faults();
+}
+
+TEST_F(FaultTest, ADriverThatRefusesFencesIsNamedOnce) {
+  Card card({.mib = 4096});
+  lowtide_sim_fail("cuCtxRecordEvent", 0, SIZE_MAX, kUnknownError);
+  blocks_between_holes(card, 4);
+  ::testing::internal::CaptureStderr();
+  for (int request = 0; request < 10; ++request) card.use(128 * kMiB);
+  const std::string said = ::testing::internal::GetCapturedStderr();
+  EXPECT_NE(said.find("cuCtxRecordEvent returned CUDA_ERROR_UNKNOWN"), std::string::npos);
+  EXPECT_EQ(std::ranges::count(said, '\n'), 1);
 }
 
 }  // namespace

@@ -51,7 +51,32 @@ TEST_F(PolicyTest, MediumSurvivorsLieTogether) {
   }
   for (const Address block : large) card->free(block);
   card->trim();
-  EXPECT_EQ(card.reserved(), 220 * kMiB);
+  EXPECT_EQ(card.reserved(), 200 * kMiB);
+}
+
+TEST_F(PolicyTest, MediumSurvivorsLieTogetherOnASmallCard) {
+  Card card({.mib = 2048});
+  const size_t kept = 7800 * kKiB;
+  std::vector<Address> large;
+  for (int i = 0; i < 40; ++i) {
+    large.push_back(card.use(30 * kMiB));
+    card.use(kept);
+  }
+  for (const Address block : large) card->free(block);
+  card->trim();
+  EXPECT_LE(card.reserved(), 40 * kept + 8 * kMiB);
+}
+
+TEST_F(PolicyTest, ATrimKeepsNoChunkForAMargin) {
+  Card card({.mib = 24 * kKiB});
+  std::vector<Address> dropped;
+  for (int i = 0; i < 50; ++i) {
+    card.use(20 * kMiB);
+    dropped.push_back(card.use(20 * kMiB));
+  }
+  for (const Address block : dropped) card->free(block);
+  card->trim();
+  EXPECT_EQ(card.reserved(), card.live());
 }
 
 TEST_F(PolicyTest, SizesThatCrossBetweenMediumAndLargeMoveNothing) {

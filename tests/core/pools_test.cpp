@@ -173,5 +173,25 @@ TEST_F(PoolsTest, ReleaseAfterKeepsWhatIsNeededAndReturnsTheRest) {
   EXPECT_EQ(lowtide_sim_stalls(), 0);
 }
 
+TEST_F(PoolsTest, GrowingSizesHoldLittleMoreThanTheLargest) {
+  for (const bool is_graphs : {false, true}) {
+    Card card({.mib = 8192});
+    if (!is_graphs) card->use_pool(kPool);
+    for (size_t bytes = 8 * kMiB; bytes < 480 * kMiB; bytes += 8 * kMiB) {
+      card->begin_pool_scope(kPool, any_stream, is_graphs ? std::optional(StreamHandle{}) : std::nullopt);
+      ASSERT_TRUE(card->free(card->allocate({bytes}).address));
+      card->end_pool_scope(kPool);
+    }
+    EXPECT_LE(card.reserved(), 540 * kMiB);
+  }
+}
+
+TEST_F(PoolsTest, AMemPoolGivesUpTheSegmentsThatItOutgrewBeforeOutOfMemory) {
+  Card card;
+  card->use_pool(kPool);
+  card->begin_pool_scope(kPool, any_stream);
+  for (const size_t mib : {400, 500, 1000}) EXPECT_TRUE(card->free(card.use(mib * kMiB))) << mib;
+}
+
 }  // namespace
 }  // namespace lowtide::testing

@@ -1,5 +1,6 @@
 #include <filesystem>
 #include <fstream>
+#include <future>
 
 #include "fixture.h"
 #include "policy/host.h"
@@ -92,6 +93,40 @@ TEST_F(SpillTest, AFirstRequestThatIsOverTheLimitSpills) {
   Device fresh(card.gpu(), {.limit = Quantity{.bytes = 8 * kMiB}, .spill = 64 * kMiB},
                {.asks_the_host = false});
   EXPECT_NE(fresh.allocate({20 * kMiB}).address, Address::kNull);
+}
+
+TEST_F(SpillTest, TheCardKeepsRoomToLoadAKernel) {
+  while (!has_spilled(card.use(2 * kMiB))) {
+  }
+  EXPECT_GE(card->usage().free, 8 * kMiB);
+}
+
+TEST_F(SpillTest, WhatCannotSpillMayHaveTheLastOfTheCard) {
+  lowtide_sim_fail("cuMemHostAlloc", 0, SIZE_MAX, kOutOfMemory);
+  EXPECT_NE(card.use(55 * kMiB), Address::kNull);
+}
+
+TEST_F(SpillTest, APinThatTheSystemDeniesIsOutOfMemory) {
+  lowtide_sim_fail("cuMemHostAlloc", 0, SIZE_MAX, kInvalidValue);
+  EXPECT_EQ(obstacle_to(100 * kMiB), Obstacle::kHost);
+}
+
+TEST_F(SpillTest, PinningHoldsACaptureBack) {
+  static Card* pinning = nullptr;
+  static std::future<void> capture;
+  pinning = &card;
+  lowtide_sim_observe([](const char* call) {
+    if (call != std::string_view("cuMemHostAlloc")) return;
+    capture = std::async(std::launch::async, [] {
+      (*pinning)->begin_pool_scope(
+          {0, 1}, [](StreamHandle) { return false; }, new_stream());
+    });
+    EXPECT_EQ(capture.wait_for(std::chrono::milliseconds(50)), std::future_status::timeout);
+  });
+  EXPECT_TRUE(has_spilled(card.use(100 * kMiB)));
+  capture.get();
+  lowtide_sim_observe(nullptr);
+  card->end_pool_scope({0, 1});
 }
 
 TEST(HostTest, SparesTheTightestOfTheMachineAndItsCgroupsSharedAmongRanks) {

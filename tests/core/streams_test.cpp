@@ -372,5 +372,35 @@ TEST_F(StreamsTest, AMissOnACapturingStreamTakesNoFence) {
   EXPECT_EQ(lowtide_sim_end_capture(0, capturing), 0);
 }
 
+TEST_F(StreamsTest, TwoThreadsThatAddSegmentsKeepToTheLimitTogether) {
+  static Card* limited = nullptr;
+  Card card({.options = {.limit = Quantity{.bytes = 300 * kMiB}}});
+  card->adapt_to({.torch = {.expandable = false, .unlocks_for_segments = true}});
+  limited = &card;
+  lowtide_sim_observe([](const char* call) {
+    if (call != std::string_view("cuMemAlloc")) return;
+    lowtide_sim_observe(nullptr);
+    std::thread([] { EXPECT_EQ(limited->use(200 * kMiB), Address::kNull); }).join();
+  });
+  EXPECT_NE(card.use(200 * kMiB), Address::kNull);
+  EXPECT_EQ(lowtide_sim_peak(0), 200 * kMiB);
+}
+
+TEST_F(StreamsTest, APoolsDeferredBlockDoesNotMakeAnOrdinaryMissWait) {
+  Card card;
+  StreamHandle reader = new_stream();
+  card->use_pool({0, 1});
+  card->begin_pool_scope({0, 1}, [](StreamHandle) { return true; });
+  const Address block = card.use(200 * kMiB);
+  card->end_pool_scope({0, 1});
+  card.use(3 * kMiB);
+  read(block, 200 * kMiB, reader);
+  card->record_stream(block, card.gpu(), reader);
+  card->free(block);
+  card.use(20 * kMiB);
+  card.use(20 * kMiB);
+  EXPECT_EQ(card->statistics().waits, 0);
+}
+
 }  // namespace
 }  // namespace lowtide::testing

@@ -126,5 +126,16 @@ TEST(UnseenCaptureTest, IsBrokenAtMostOnce) {
   for (const char* platform : {"", "no-fence"}) expect_one_broken_capture(platform);
 }
 
+TEST_F(SurroundingsTest, GrowingSizesStayPlainAndSmallBesideALibraryThatTakesHandles) {
+  Card card({.mib = 80 * kKiB});
+  card->adapt_to({.takes_handles = true});
+  for (size_t bytes = 8 * kMiB; bytes < 480 * kMiB; bytes += 8 * kMiB) {
+    const Address block = card.use(bytes);
+    EXPECT_TRUE(is_plain(card, block));
+    card->free(block);
+  }
+  EXPECT_LE(lowtide_sim_peak(0), 1000 * kMiB);
+}
+
 }  // namespace
 }  // namespace lowtide::testing

@@ -68,7 +68,7 @@ void Model::step() {
   } catch (const DriverError&) {
     note_driver_error();
   }
-  was_short_of_memory_ = card_->statistics().events.retries > 0;
+  margins_may_have_gone_ |= card_->statistics().events.retries > 0;
   check();
 }
 
@@ -84,7 +84,7 @@ void Model::allocate_in(PoolId pool) {
   const PoolId source = card_->backing_of(block)->pool;
   if (source == kSpillPool) {
     LOWTIDE_CHECK(pool == PoolId{} && !is_capturing_ && surroundings_.maps_ordinary_memory());
-    check_does_not_fit(bytes);
+    check_does_not_fit(bytes, round_up(Tuning::kernel_reserve(setup_.mib * kMiB, bytes), kPage));
     ++reached_["spills"];
   } else if (source != pool) {
     const auto is_lender = [&](const MemPool& other) { return other.id == source && other.lends; };
@@ -168,13 +168,14 @@ void Model::replace_stream() {
 }
 
 void Model::trim() {
+  margins_may_have_gone_ = true;
   card_->trim();
   const bool has_spilled =
       std::ranges::any_of(live_, [](const auto& each) { return each.second.pool == kSpillPool; });
   if (!has_spilled && !is_capturing_ && lowtide_sim_faults_fired() == 0)
     LOWTIDE_CHECK_OP(lowtide_sim_host_used(), ==, 0);
   if (!is_judged()) return;
-  LOWTIDE_CHECK_OP(lowtide_sim_used(0), <=, most_that_is_held(setup_.tuning.margin));
+  LOWTIDE_CHECK_OP(lowtide_sim_used(0), <=, most_that_is_held(/*margin=*/0));
   ++reached_["judged trims"];
 }
 

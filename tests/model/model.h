@@ -95,7 +95,7 @@ class Model {
   Span segment_under(Address block);
   void note_use_of_pool(PoolId pool, Span block);
   size_t most_that_is_held(size_t margin) const;
-  void check_does_not_fit(size_t bytes);
+  void check_does_not_fit(size_t bytes, size_t reserve = 0);
   void note_driver_error();
 
   Choose choose_;
@@ -110,7 +110,7 @@ class Model {
   std::vector<MemPool> pools_;
   std::map<PoolId, std::set<Address>> pages_of_pools_;
   StreamHandle graph_stream_ = new_stream();
-  bool was_short_of_memory_ = false;  // so margins may have gone
+  bool margins_may_have_gone_ = false;
   bool is_capturing_ = false;
   uint64_t last_mark_ = 0;
   size_t neighbour_bytes_ = 0;

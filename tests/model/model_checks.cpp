@@ -15,7 +15,7 @@ void Model::check() const {
   for (const auto& [block, shadow] : live_) {
     LOWTIDE_CHECK(intact(block, shadow.bytes, shadow.mark));
     // The simulator's memory is the host's, so this faults where the margin is not mapped.
-    if (!was_short_of_memory_ && card_->backing_of(block)->chunk_size != 0)
+    if (!margins_may_have_gone_ && card_->backing_of(block)->chunk_size != 0)
       (void)*static_cast<volatile char*>(pointer_to(block + shadow.bytes + setup_.tuning.margin - 1));
     // A pool that does not split hands out more than was asked for.
     const size_t size =
@@ -102,12 +102,13 @@ size_t Model::most_that_is_held(size_t margin) const {
 }
 
 // Out of memory is right only if that leaves no room.
-void Model::check_does_not_fit(size_t bytes) {
+void Model::check_does_not_fit(size_t bytes, size_t reserve) {
   if (!is_judged()) return;
   const bool may_take_margins = setup_.options.mode == Mode::kMoving;
   const size_t needed = most_that_is_held(may_take_margins ? 0 : setup_.tuning.margin) +
                         round_up(bytes + setup_.tuning.margin, chunk_for(bytes));
-  LOWTIDE_CHECK_OP(needed, >, std::min(limit(), setup_.mib * kMiB - neighbour_bytes_));
+  LOWTIDE_CHECK_OP(needed, >,
+                   std::min(limit(), minus_or_zero(setup_.mib * kMiB, neighbour_bytes_ + reserve)));
   ++reached_["justified refusals"];
 }
 

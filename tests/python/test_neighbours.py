@@ -266,27 +266,32 @@ def test_a_capture_on_a_blocking_stream_is_left_alone(safe):
         time.sleep(0.3)
 
 
+@pytest.mark.parametrize("name", ["XLA", "CuPy", "Warp", "TensorRT"])
 @on_gpu(options={"release_after": "40ms"})
-def test_xlas_captures_are_left_alone(tmp_path):
-    ctypes.CDLL(build_library(tmp_path / "xla_cuda_plugin.so"))
+def test_a_known_librarys_captures_are_left_alone(name, tmp_path):
+    if name == "XLA":
+        ctypes.CDLL(build_library(tmp_path / "xla_cuda_plugin.so"))
+    else:
+        plant_module(tmp_path, name.lower())
+        importlib.import_module(name.lower())
     kept = leave_holes(safe=False)
     with foreign_capture(is_blocking=False):
         kept.append(block(300))
         time.sleep(0.3)
     assert len(block(1200)) == 1200 * MIB  # Only the holes make room for it.
-    assert ["XLA" in line for line in said()] == [True]
+    assert [name in line for line in said()] == [True]
 
 
-@pytest.mark.parametrize("name", ["cupy", "warp", "tensorrt"])
-@on_gpu(options={"release_after": "40ms"})
-def test_no_thread_of_lowtides_breaks_a_programs_capture_and_chunks_still_move(name, tmp_path):
+@pytest.mark.parametrize("name", ["vllm", "sglang", "a_library_that_takes_no_handles"])
+@on_gpu
+def test_a_pool_that_grows_stays_plain_beside_a_server(name, tmp_path):
     plant_module(tmp_path, name)
     importlib.import_module(name)
-    kept = leave_holes(safe=True)
-    with foreign_capture(is_blocking=False):
-        kept.append(block(50))
-        time.sleep(0.3)
-    assert lowtide.metrics()["moves"] > 0
+    with cuda.use_mem_pool(pool := cuda.MemPool()):
+        plain = [is_plain(block(mib)) for mib in range(40, 200, 20)]
+    assert plain[0]
+    assert all(plain) == (name in ("vllm", "sglang"))
+    del pool
 
 
 @on_gpu
