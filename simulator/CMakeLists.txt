@@ -11,8 +11,8 @@ function(lowtide_simulator_file target name folder)
 endfunction()
 
 add_library(lowtide_simulator SHARED
-  capture.cpp contexts.cpp control.cpp events.cpp faults.cpp gvisor.cpp host_pages.cpp machine.cpp meter.cpp
-  plain_memory.cpp process.cpp properties.cpp settings.cpp streams.cpp symbols.cpp timeline.cpp
+  capture.cpp clock.cpp contexts.cpp control.cpp events.cpp faults.cpp gvisor.cpp host_pages.cpp machine.cpp
+  meter.cpp plain_memory.cpp process.cpp properties.cpp settings.cpp streams.cpp symbols.cpp timeline.cpp
   virtual_memory.cpp
   driver_devices.cpp driver_errors.cpp driver_memory.cpp driver_streams.cpp
   runtime_devices.cpp runtime_kernels.cpp runtime_memory.cpp runtime_streams.cpp

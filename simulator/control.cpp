@@ -1,5 +1,6 @@
 #include "control.h"
 
+#include <cmath>
 #include <cstdio>
 #include <cstdlib>
 #include <numeric>
@@ -20,8 +21,10 @@ void expect(bool condition, const char* call, const char* problem) {
 
 bool exists(int device) { return device >= 0 && device < machine().contexts.device_count(); }
 
+bool is_amount(double value) { return std::isfinite(value) && value >= 0; }
+
 template <class Body>
-size_t read(const Body& body) {
+auto read(const Body& body) {
   return locked("", body)(machine());
 }
 
@@ -47,6 +50,7 @@ void lowtide_sim_reset(size_t bytes_per_device, int devices, size_t lag) {
   std::iota(settings.cards.begin(), settings.cards.end(), 0);
   settings.lag = lag;
   settings.lag_time = {};
+  settings.bus_bytes_a_second = settings.pace = 0;
   settings.platform = {};
   settings.faults.clear();
   replace_machine(std::move(settings));
@@ -177,6 +181,36 @@ void lowtide_sim_block(void* stream) {
 void lowtide_sim_unblock(void* stream) {
   int device = this_thread().device();
   act(__func__, device, [&](Machine& m) { Timeline::unblock(find(m, stream, device).lane); });
+}
+
+void lowtide_sim_start_clock(double bus_bytes_a_second) {
+  expect(is_amount(bus_bytes_a_second) && bus_bytes_a_second > 0, __func__,
+         "give the bus a speed above zero");
+  act(__func__, 0, [&](Machine& m) { m.clock.start(bus_bytes_a_second); });
+}
+
+void lowtide_sim_keep_pace(double speed) {
+  expect(is_amount(speed), __func__, "give a speed of zero or more");
+  expect(speed == 0 || read([](Machine& m) { return m.clock.started(); }), __func__, "start the clock first");
+  act(__func__, 0, [&](Machine& m) { m.clock.keep_pace(speed); });
+}
+
+void lowtide_sim_work(int device, void* stream, double host_seconds, double card_seconds) {
+  expect(is_amount(host_seconds) && is_amount(card_seconds), __func__, "give times of zero or more");
+  act(__func__, device, [&](Machine& m) {
+    Stream& found = find(m, stream, device);
+    m.clock.spend(host_seconds);
+    m.submit(found, {.seconds = card_seconds});
+  });
+}
+
+double lowtide_sim_seconds(int device) {
+  expect(exists(device), __func__, "there is no such device");
+  return read([&](Machine& m) { return m.timeline.end_of(m.timeline.all_of(device)); });
+}
+
+double lowtide_sim_host_seconds() {
+  return read([](Machine& m) { return m.timeline.end_of({}); });
 }
 
 void lowtide_sim_begin_capture(int device, void* stream) {

@@ -11,8 +11,8 @@
 extern "C" {
 #endif
 
-// A fresh card, contexts, meters and faults. Work finishes `lag` operations after it was queued, and never
-// because time has passed. No other thread may be inside a CUDA call.
+// A fresh card, contexts, meters and faults, and no clock. Work finishes `lag` operations after it was
+// queued, and never because time has passed. No other thread may be inside a CUDA call.
 void lowtide_sim_reset(size_t bytes_per_device, int devices, size_t lag);
 void lowtide_sim_set_peers(int reachable);
 // Takes what LOWTIDE_SIM_PLATFORM takes, in place of the last choice. A reset clears it.
@@ -70,6 +70,18 @@ void lowtide_sim_finish(void);
 // cuCtxSynchronize on another thread really waits, for up to 20 s. It counts its stall as it begins.
 void lowtide_sim_block(void* stream);
 void lowtide_sim_unblock(void* stream);
+
+// Starts the modelled clock, which runs until the next reset. Work then ends when its time has passed, and
+// the lag is the depth of the launch queue. The bus carries so many bytes a second, each way.
+void lowtide_sim_start_clock(double bus_bytes_a_second);
+// Needs the clock. Above zero, polling no longer skips to the end of the work, and counts no stall. Modelled
+// time passes at `speed` times wall time instead. Synchronising and a full queue still skip ahead.
+void lowtide_sim_keep_pace(double speed);
+// Queues a kernel that takes the host, and then the card, so long. With no clock it is a plain launch.
+void lowtide_sim_work(int device, void* stream, double host_seconds, double card_seconds);
+// When all the work queued on the device will have ended, or the host's time if that is later.
+double lowtide_sim_seconds(int device);
+double lowtide_sim_host_seconds(void);
 
 // Captures in global mode. Ending returns non-zero if the capture was invalidated.
 void lowtide_sim_begin_capture(int device, void* stream);

@@ -26,12 +26,12 @@ void Events::destroy(CUevent handle) {
 void Events::record(CUevent handle, Stream& stream, unsigned flags) {
   Event& event = find_in(handle, stream.device);
   bool graph_node = flags == CU_EVENT_RECORD_EXTERNAL && captures_.of(stream.id) != nullptr;
-  event.moment = graph_node ? Moment{.recorded = true} : moment_of(stream);
+  event.moment = graph_node ? moment_at({}) : moment_of(stream);
 }
 
 void Events::record_context(CUevent handle, int device) {
   Event& event = find_in(handle, device);
-  event.moment = {.recorded = true, .point = streams_.fence(device)};
+  event.moment = moment_at(streams_.fence(device));
 }
 
 void Events::make_wait(Stream& stream, CUevent handle, unsigned flags) {
@@ -42,14 +42,14 @@ void Events::make_wait(Stream& stream, CUevent handle, unsigned flags) {
 
 void Events::order(Stream& waiter, Stream& after) { follow(waiter, moment_of(after)); }
 
-// Kernels take no time here, but callers divide by the answer.
 float Events::elapsed_ms(CUevent start, CUevent end) {
   for (CUevent handle : {start, end}) {
     const Event& event = find(handle);
     require(event.moment.recorded && (event.flags & CU_EVENT_DISABLE_TIMING) == 0, CUDA_ERROR_INVALID_HANDLE);
     require(query(handle), CUDA_ERROR_NOT_READY);
   }
-  return 1;
+  if (!clock_.started()) return 1;  // kernels take no time, but callers divide by the answer
+  return static_cast<float>(1e3 * (find(end).moment.time - find(start).moment.time));
 }
 
 CUipcEventHandle Events::share(CUevent handle) {
@@ -76,12 +76,17 @@ Events::Event& Events::find_in(CUevent handle, int device) {
   return event;
 }
 
+Events::Moment Events::moment_at(Timeline::Point point) {
+  double time = timeline_.end_of(point);
+  return {.recorded = true, .point = std::move(point), .time = time};
+}
+
 Events::Moment Events::moment_of(Stream& stream) {
   if (Capture* capture = captures_.of(stream.id)) {
     capture->require_valid();
     return {.recorded = true, .capture = capture->id, .nodes = capture->members[stream.id].dependencies};
   }
-  return {.recorded = true, .point = timeline_.now(streams_.prepare(stream))};
+  return moment_at(timeline_.now(streams_.prepare(stream)));
 }
 
 void Events::follow(Stream& stream, const Moment& moment) {

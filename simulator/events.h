@@ -9,8 +9,8 @@ namespace lowtide::sim {
 
 class Events {
  public:
-  Events(Timeline& timeline, Streams& streams, Captures& captures, Hazards& hazards)
-      : timeline_(timeline), streams_(streams), captures_(captures), hazards_(hazards) {}
+  Events(Timeline& timeline, const Clock& clock, Streams& streams, Captures& captures, Hazards& hazards)
+      : timeline_(timeline), clock_(clock), streams_(streams), captures_(captures), hazards_(hazards) {}
 
   CUevent create(int device, unsigned flags);
   void destroy(CUevent handle);
@@ -36,6 +36,7 @@ class Events {
     Timeline::Point point{};
     uint64_t capture = 0;  // the id of the capture in which it was recorded, if any
     Nodes nodes{};
+    double time = 0;  // modelled
   };
   struct Event {
     int device;
@@ -45,11 +46,13 @@ class Events {
 
   Event& find(CUevent handle);
   Event& find_in(CUevent handle, int device);
+  Moment moment_at(Timeline::Point point);
   Moment moment_of(Stream& stream);
   void follow(Stream& stream, const Moment& moment);
   const Timeline::Point& observe(CUevent handle);
 
   Timeline& timeline_;
+  const Clock& clock_;
   Streams& streams_;
   Captures& captures_;
   Hazards& hazards_;

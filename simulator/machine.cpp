@@ -3,11 +3,17 @@
 #include <cstring>
 #include <thread>
 
+#include "prices.h"
+
 namespace lowtide::sim {
 namespace {
 
 // Most of a model's memory is never touched, so it costs the host nothing. Large copies would end that.
 constexpr size_t kLargestRealCopy = size_t{1} << 20;
+
+// Pageable memory crosses the bus through the driver's own buffer. That is taken to halve the speed, and to
+// hold the host if the copy is larger than this.
+constexpr size_t kStagingBuffer = size_t{1} << 20;
 
 // A waiter polls, since a condition variable with waiters does not survive a fork.
 constexpr std::chrono::microseconds kPollInterval{200};
@@ -22,7 +28,9 @@ Machine::Machine(Settings chosen)
     : settings(std::move(chosen)),
       contexts(static_cast<int>(settings.cards.size())),
       card(settings.bytes_per_device, settings.peers, settings.platform),
-      timeline(settings.lag, settings.lag_time, hazards) {
+      timeline(settings.lag, settings.lag_time, clock, hazards) {
+  clock.start(settings.bus_bytes_a_second);
+  clock.keep_pace(settings.pace);
   for (const FaultRule& rule : settings.faults) faults.add(rule);
   if (!settings.problem.empty()) faults.poison(CUDA_ERROR_NOT_INITIALIZED);
 }
@@ -71,11 +79,32 @@ void Machine::synchronize_context(int device) {
   });
 }
 
-// Data moves at once, in the order queued. Only the timeline pretends that the work is still running.
 void Machine::submit(Stream& stream, const Operation& operation) {
+  bool timed_copy = clock.started() && operation.kind == Kind::kCopy;
+  if (timed_copy) clock.spend(price::kQueueCopy);
+  run(stream, operation);
+  auto [target, size] = operation.target.range;
+  if (timed_copy && size > kStagingBuffer && captures.of(stream.id) == nullptr &&
+      (is_pageable(target) || is_pageable(operation.source.range.begin))) {
+    timeline.wait(timeline.now(stream.lane));
+  }
+}
+
+Load Machine::load_of(const Operation& operation) const {
+  if (!clock.started() || operation.kind != Kind::kCopy) return {.seconds = operation.seconds};
+  auto [target, size] = operation.target.range;
+  Address source = operation.source.range.begin;
+  bool to_card = find(target).has_value();
+  if (to_card == find(source).has_value()) return {};
+  return {.bus_bytes = is_pageable(to_card ? source : target) ? 2 * size : size,
+          .bus = to_card ? Load::kToCard : Load::kToHost};
+}
+
+// Data moves at once, in the order queued. Only the timeline pretends that the work is still running.
+void Machine::run(Stream& stream, const Operation& operation) {
   if (Capture* capture = captures.of(stream.id)) return capture->add(stream.id, operation);
   const Timeline::LaneRef& lane = streams.prepare(stream);
-  timeline.enqueue(lane);
+  timeline.enqueue(lane, load_of(operation));
 
   auto use = [&](const Operation::Operand& operand, bool writes) {
     if (operand.side == Side::kHost || operand.range.size == 0) return true;
@@ -141,7 +170,7 @@ const Node& Machine::node(CUgraphNode handle) const {
 }
 
 void Machine::launch_graph(CUgraphExec executable, Stream& stream) {
-  for (const Node& node : graph(executable)) submit(stream, node.operation);
+  for (const Node& node : graph(executable)) run(stream, node.operation);
 }
 
 void* Machine::keep(std::shared_ptr<const Graph> graph) {

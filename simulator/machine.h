@@ -48,14 +48,18 @@ class Machine {
   std::atomic<void (*)(const char*)> observer{nullptr};
   Hazards hazards;
   Card card;
-  PlainMemory plain{card};
-  VirtualMemory mapped{card, hazards};
+  Clock clock{settings.lag};
+  PlainMemory plain{card, clock};
+  VirtualMemory mapped{card, clock, hazards};
   Timeline timeline;
   Captures captures{hazards};
   Streams streams{timeline, captures, hazards};
-  Events events{timeline, streams, captures, hazards};
+  Events events{timeline, clock, streams, captures, hazards};
 
  private:
+  void run(Stream& stream, const Operation& operation);
+  Load load_of(const Operation& operation) const;
+  bool is_pageable(Address address) const { return !find(address) && !plain.is_pinned(address); }
   bool accessible(const Operation& operation, const Operation::Operand& operand, int device,
                   bool writes) const;
   void* keep(std::shared_ptr<const Graph> graph);

@@ -21,6 +21,7 @@ struct Operation {
   Operand source{};
   Operand target{};
   unsigned char fill = 0;
+  double seconds = 0;  // on the card, in modelled time
 };
 
 inline Operation fill(Address target, size_t size, int value) {

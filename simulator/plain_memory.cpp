@@ -6,6 +6,8 @@
 #include <cstring>
 #include <string>
 
+#include "prices.h"
+
 namespace lowtide::sim {
 namespace {
 
@@ -31,7 +33,13 @@ Address PlainMemory::allocate(int device, size_t size) {
   Region region = Region::zeroed(round_up(size, kGranularity));
   Address address = region.begin();
   allocations_.emplace(address, Allocation{size, device, std::move(charge), std::move(region)});
+  clock_.spend(price::kAllocate);
   return address;
+}
+
+void PlainMemory::free(Address address) {
+  allocations_.erase(address);
+  clock_.spend(price::kFree);
 }
 
 Block PlainMemory::owned_at(Address address) const {
@@ -102,6 +110,7 @@ Address PlainMemory::allocate_pinned(size_t size) {
   Region region = Region::pinned(size);
   Address address = region.begin();
   pinned_.emplace(address, Pinned{size, std::move(region)});
+  spend_on_pinning(size);
   return address;
 }
 
@@ -111,6 +120,7 @@ Address PlainMemory::allocate_on_host(size_t size) {
   Address address = region.begin();
   on_host_.emplace(address, Pinned{size, std::move(region)});
   host_peak_ = std::max(host_peak_, host_used_ += size);
+  spend_on_pinning(size);
   return address;
 }
 
@@ -125,8 +135,11 @@ void PlainMemory::register_pinned(Range range) {
   require(range.begin != 0 && range.size > 0);
   require(!is_pinned(range.begin), CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED);
   pinned_.emplace(range.begin, Pinned{range.size, {}});
+  spend_on_pinning(range.size);
 }
 
 void PlainMemory::release_pinned(Address address) { require(pinned_.erase(address) != 0); }
+
+void PlainMemory::spend_on_pinning(size_t size) { clock_.spend(price::kPinByte * static_cast<double>(size)); }
 
 }  // namespace lowtide::sim

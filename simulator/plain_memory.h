@@ -5,18 +5,19 @@
 #include <optional>
 
 #include "card.h"
+#include "clock.h"
 #include "host_pages.h"
 
 namespace lowtide::sim {
 
 class PlainMemory {
  public:
-  explicit PlainMemory(Card& card) : card_(card) {}
+  PlainMemory(Card& card, Clock& clock) : card_(card), clock_(clock) {}
 
   Address allocate(int device, size_t size);
   // The allocation made by this process that starts at `address`.
   Block owned_at(Address address) const;
-  void free(Address address) { allocations_.erase(address); }
+  void free(Address address);
   std::optional<Block> find(Address address) const;
   size_t count() const { return allocations_.size(); }
 
@@ -53,7 +54,10 @@ class PlainMemory {
     Region region;  // empty where the caller owns the pages
   };
 
+  void spend_on_pinning(size_t size);
+
   Card& card_;
+  Clock& clock_;
   std::map<Address, Allocation> allocations_;
   std::map<Address, Pinned> pinned_;
   std::map<Address, Pinned> on_host_;

@@ -13,6 +13,7 @@ namespace {
 constexpr uint64_t kMaxMib = uint64_t{1} << 24;
 constexpr uint64_t kMaxLagMs = 86'400'000;
 constexpr uint64_t kMaxErrorCode = 999;
+constexpr int kMaxRate = 1'000'000;
 
 std::string_view trim(std::string_view text) {
   while (!text.empty() && text.front() == ' ') text.remove_prefix(1);
@@ -55,6 +56,26 @@ uint64_t read_number(Settings& settings, const char* name, uint64_t fallback, ui
   if (auto value = number(variable(name), low, high)) return *value;
   complain(settings, name, "give a whole number from " + std::to_string(low) + " to " + std::to_string(high));
   return fallback;
+}
+
+double read_rate(Settings& settings, const char* name) {
+  std::string_view text = variable(name);
+  if (text.empty()) return 0;
+  double value = 0;
+  auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), value);
+  if (error == std::errc{} && end == text.data() + text.size() && value >= 0 && value <= kMaxRate)
+    return value;
+  complain(settings, name, "give a number from 0 to " + std::to_string(kMaxRate));
+  return 0;
+}
+
+void read_clock(Settings& settings) {
+  constexpr const char* kPace = "LOWTIDE_SIM_PACE";
+  settings.bus_bytes_a_second = 1e9 * read_rate(settings, "LOWTIDE_SIM_BUS_GBS");
+  settings.pace = read_rate(settings, kPace);
+  if (settings.pace > 0 && settings.bus_bytes_a_second == 0) {
+    complain(settings, kPace, "start the clock too, with LOWTIDE_SIM_BUS_GBS");
+  }
 }
 
 // CALL:WHEN:CODE, where WHEN is N (the Nth call), N+ (from the Nth on) or * (every call).
@@ -148,6 +169,7 @@ Settings Settings::from_environment() {
   s.copy_all = read_number(s, "LOWTIDE_SIM_COPY_ALL", 0, 0, 1) != 0;
   s.platform = platform_in_environment();
   if (!parse_platform(variable(kPlatformVariable))) complain(s, kPlatformVariable, kPlatformAdvice);
+  read_clock(s);
   read_faults(s);
   return s;
 }

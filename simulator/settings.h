@@ -18,6 +18,8 @@ struct Settings {
   int capability = 90;           // sm_90
   uint64_t lag = 1000;
   std::chrono::milliseconds lag_time{200};  // zero: time finishes nothing
+  double bus_bytes_a_second = 0;            // zero: no modelled clock
+  double pace = 0;
   bool peers = false;
   bool copy_all = false;
   Platform platform;

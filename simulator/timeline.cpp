@@ -35,6 +35,8 @@ struct Timeline::Lane {
 
   int device = 0;
   Tick newest = 0;
+  double newest_end = 0;
+  double ready = 0;  // when all that the next operation follows will have ended
   Tick awaited = 0;  // the host has waited for everything up to here
   uint64_t revision = 0;
   Point after;  // work on other lanes that the next operation follows
@@ -56,8 +58,8 @@ struct Timeline::Lane {
   }
 };
 
-Timeline::Timeline(uint64_t lag, std::chrono::milliseconds lag_time, Hazards& hazards)
-    : lag_(lag), lag_time_(lag_time), hazards_(hazards) {}
+Timeline::Timeline(uint64_t lag, std::chrono::milliseconds lag_time, Clock& clock, Hazards& hazards)
+    : lag_(lag), lag_time_(lag_time), clock_(clock), hazards_(hazards) {}
 
 // Lanes that waited for each other own each other.
 Timeline::~Timeline() {
@@ -72,21 +74,22 @@ Timeline::LaneRef Timeline::new_lane(int device) {
 
 uint64_t Timeline::revision(const LaneRef& lane) { return lane->revision; }
 
-void Timeline::enqueue(const LaneRef& lane) {
-  lane->newest = ++clock_;
+void Timeline::enqueue(const LaneRef& lane, const Load& load) {
+  lane->newest = ++ticks_;
+  lane->ready = lane->newest_end = clock_.schedule(lane->device, lane->ready, load);
   ++lane->revision;
   idle_polls_ = 0;
-  if (clock_ > lag_) horizon_ = std::max(horizon_, clock_ - lag_);
+  if (ticks_ > lag_) horizon_ = std::max(horizon_, ticks_ - lag_);
   list_as_busy(lane);
-  if (lag_time_.count() == 0) return;
+  if (lag_time_.count() == 0 || clock_.started()) return;
 
   auto wall = WallClock::now();
   WallClock::time_point when = std::chrono::ceil<std::chrono::milliseconds>(wall) + lag_time_;
   if (deadlines_.empty() || deadlines_.back().when != when) {
     let_time_pass();
-    deadlines_.push_back({when, clock_});
+    deadlines_.push_back({when, ticks_});
   }
-  deadlines_.back().tick = clock_;
+  deadlines_.back().tick = ticks_;
 }
 
 void Timeline::access(const LaneRef& lane, Range range, bool writes) {
@@ -100,7 +103,7 @@ void Timeline::access(const LaneRef& lane, Range range, bool writes) {
         writes ? "a write races with work on another stream" : "a read races with a write on another stream",
         range);
   }
-  accesses_.push_back({range, {lane, lane->newest}, writes});
+  accesses_.push_back({range, newest(lane), writes});
 }
 
 void Timeline::retire(Range range) {
@@ -114,14 +117,14 @@ void Timeline::retire(Range range) {
 void Timeline::block(const LaneRef& lane) {
   enqueue(lane);
   if (lane->gate == nullptr) lane->gate = std::make_shared<Lane::Gate>();
-  lane->hold(lane->gate, clock_);
+  lane->hold(lane->gate, ticks_);
 }
 
 void Timeline::unblock(const LaneRef& lane) { lane->gate.reset(); }
 
 Timeline::Point Timeline::now(const LaneRef& lane) const {
   Point point = lane->after;
-  Mark own{lane, lane->newest};
+  Mark own = newest(lane);
   point.insert(std::lower_bound(point.begin(), point.end(), own, lane_order), own);
   keep_newest_running(point);
   return point;
@@ -132,7 +135,7 @@ Timeline::Point Timeline::all_of(int device) {
   Point all;
   for (const LaneRef& lane : busy_) {
     if (lane->device != device) continue;
-    all.push_back({lane, lane->newest});
+    all.push_back(newest(lane));
     for (const Mark& mark : lane->after) {
       if (mark.lane->device != device) all.push_back(mark);
     }
@@ -151,8 +154,9 @@ void Timeline::merge(Point& into, const Point& from) const {
 void Timeline::order_after(const LaneRef& lane, const Point& point) {
   for (const Mark& mark : point) {
     if (mark.lane == lane) continue;
+    lane->ready = std::max(lane->ready, mark.end);
     for (const Lane::Hold& hold : mark.lane->holds) {
-      if (mark.tick >= hold.first && !hold.gate.expired()) lane->hold(hold.gate, clock_ + 1);
+      if (mark.tick >= hold.first && !hold.gate.expired()) lane->hold(hold.gate, ticks_ + 1);
     }
   }
   merge(lane->after, point);
@@ -160,9 +164,17 @@ void Timeline::order_after(const LaneRef& lane, const Point& point) {
   list_as_busy(lane);
 }
 
+double Timeline::end_of(const Point& point) {
+  clock_.follow_wall_clock();
+  double end = clock_.host();
+  for (const Mark& mark : point) end = std::max(end, mark.end);
+  return end;
+}
+
 bool Timeline::poll(const Point& point) {
   let_time_pass();
   if (finished(point)) return true;
+  if (clock_.keeps_pace()) return false;
   if (stuck(point) || ++idle_polls_ < kPollsInAWait) return false;
   wait(point);
   return true;
@@ -183,9 +195,15 @@ void Timeline::wait_for_other_threads(const Point& point, const std::function<bo
   end_wait(point);
 }
 
+void Timeline::finish() {
+  horizon_ = ticks_;
+  clock_.wait_for_everything();
+}
+
 void Timeline::end_wait(const Point& point) {
   if (stuck(point)) hazards_.report("the host waits for blocked work, and would never return");
   idle_polls_ = 0;
+  clock_.wait_until(end_of(point));
   for (const Mark& mark : point) mark.lane->awaited = std::max(mark.lane->awaited, mark.tick);
 }
 
@@ -209,8 +227,12 @@ bool Timeline::stuck_by_this_thread(const Point& point) {
   return false;
 }
 
-bool Timeline::running(const Lane& lane, Tick tick) const {
-  return (tick > horizon_ && tick > lane.awaited) || held(lane, tick);
+Timeline::Mark Timeline::newest(const LaneRef& lane) { return {lane, lane->newest, lane->newest_end}; }
+
+// Work with no duration runs until the host's time moves on, so that its races are still seen.
+bool Timeline::running(const Mark& mark) const {
+  return (mark.tick > horizon_ && mark.tick > mark.lane->awaited && mark.end >= clock_.host()) ||
+         held(*mark.lane, mark.tick);
 }
 
 bool Timeline::finished(const Point& point) const {
@@ -233,7 +255,7 @@ void Timeline::list_as_busy(const LaneRef& lane) {
 void Timeline::forget_idle_lanes() {
   for (const LaneRef& lane : busy_) {
     keep_newest_running(lane->after);
-    lane->listed = running(*lane, lane->newest) || !lane->after.empty();
+    lane->listed = running(newest(lane)) || !lane->after.empty();
   }
   std::erase_if(busy_, [](const LaneRef& lane) { return !lane->listed; });
   busy_limit_ = next_sweep(busy_.size());
@@ -245,6 +267,7 @@ void Timeline::forget_finished_accesses() {
 }
 
 void Timeline::let_time_pass() {
+  clock_.follow_wall_clock();
   if (deadlines_.empty()) return;
   auto wall = WallClock::now();
   for (; !deadlines_.empty() && deadlines_.front().when <= wall; deadlines_.pop_front()) {

@@ -5,6 +5,8 @@
 
 #include <bit>
 
+#include "prices.h"
+
 namespace lowtide::sim {
 namespace {
 
@@ -51,6 +53,7 @@ VirtualMemory::Handle VirtualMemory::create(size_t size, const CUmemAllocationPr
   if (arena_ == nullptr || !arena_->opened_here()) arena_ = std::make_shared<File>();
   arena_->resize(arena_end_ + size);
   Extent extent{arena_, std::exchange(arena_end_, arena_end_ + size), size};
+  clock_.spend(price::kCreate);
   return new_handle(std::make_shared<Physical>(properties, std::move(charge), extent, false));
 }
 
@@ -58,6 +61,11 @@ VirtualMemory::Handle VirtualMemory::retain(Address address) {
   auto it = covering(mappings_, address);
   require(it != mappings_.end());
   return new_handle(it->second.physical);
+}
+
+void VirtualMemory::release(Handle handle) {
+  require(handles_.erase(handle) != 0);
+  clock_.spend(price::kRelease);
 }
 
 void VirtualMemory::map(Range range, size_t offset, Handle handle) {
@@ -68,6 +76,7 @@ void VirtualMemory::map(Range range, size_t offset, Handle handle) {
   require(offset == 0 && range.size == memory->extent.size, CUDA_ERROR_NOT_SUPPORTED);
   memory->extent.map_at(range.begin, false);
   mappings_.emplace(range.begin, Mapping{range.size, memory});
+  clock_.spend(price::kMap);
   if (++memory->mappings > 1) hazards_.report("one handle is mapped at two addresses", range);
 }
 
@@ -88,6 +97,7 @@ void VirtualMemory::set_access(Range range, std::span<const CUmemAccessDesc> gra
       mapping.writers[grant.location.id] = grant.flags == CU_MEM_ACCESS_FLAGS_PROT_READWRITE;
     }
     protect({address, mapping.size}, mapping.readers.any());
+    clock_.spend(price::kSetAccess);
   }
 }
 
@@ -100,7 +110,10 @@ std::bitset<kMaxDevices> VirtualMemory::owners(Range range) {
 void VirtualMemory::unmap(Range range) {
   Run run = whole_mappings(range);
   clear_mapping(range);
-  for (auto& [address, mapping] : run) --mapping.physical->mappings;
+  for (auto& [address, mapping] : run) {
+    --mapping.physical->mappings;
+    clock_.spend(price::kUnmap);
+  }
   mappings_.erase(run.first, run.last);
 }
 

@@ -8,6 +8,7 @@
 #include <unordered_map>
 
 #include "card.h"
+#include "clock.h"
 #include "host_pages.h"
 #include "meter.h"
 
@@ -17,14 +18,14 @@ class VirtualMemory {
  public:
   using Handle = CUmemGenericAllocationHandle;
 
-  VirtualMemory(Card& card, Hazards& hazards) : card_(card), hazards_(hazards) {}
+  VirtualMemory(Card& card, Clock& clock, Hazards& hazards) : card_(card), clock_(clock), hazards_(hazards) {}
 
   Address reserve(size_t size, size_t alignment, Address hint);
   void free_addresses(Range range);
 
   Handle create(size_t size, const CUmemAllocationProp& properties);
   Handle retain(Address address);
-  void release(Handle handle) { require(handles_.erase(handle) != 0); }
+  void release(Handle handle);
   const CUmemAllocationProp& properties(Handle handle) const { return physical(handle)->properties; }
 
   void map(Range range, size_t offset, Handle handle);
@@ -83,6 +84,7 @@ class VirtualMemory {
   void move_to_own_file(Physical& memory);
 
   Card& card_;
+  Clock& clock_;
   Hazards& hazards_;
   // Handles that were never exported share one sparse file, so they cost no descriptors.
   std::shared_ptr<File> arena_;

@@ -2,9 +2,8 @@
 add_library(lowtide_cuda12_runtime SHARED "${PROJECT_SOURCE_DIR}/simulator/empty.c")
 set_target_properties(lowtide_cuda12_runtime PROPERTIES PREFIX "" OUTPUT_NAME libcudart.so.12 SUFFIX "")
 
-add_executable(lowtide_simulator_tests
-  capture_test.cpp contexts_test.cpp graph_test.cpp loading_test.cpp memory_test.cpp platform_test.cpp
-  runtime_test.cpp timeline_test.cpp)
+file(GLOB simulator_tests CONFIGURE_DEPENDS *_test.cpp)
+add_executable(lowtide_simulator_tests ${simulator_tests})
 target_compile_definitions(lowtide_simulator_tests PRIVATE
   LOWTIDE_SIMULATOR_FOLDER="$<TARGET_FILE_DIR:lowtide_simulator>"
   LOWTIDE_CUDA12_RUNTIME="$<TARGET_FILE:lowtide_cuda12_runtime>")

@@ -58,6 +58,25 @@ TEST(SimSettings, WorkFinishesAsTimePasses) {
   });
 }
 
+TEST(SimSettings, StartTheClockInPlaceOfTheLagInTime) {
+  with_environment({{"LOWTIDE_SIM_BUS_GBS", "24.5"}, {"LOWTIDE_SIM_LAG_MS", "1"}}, [] {
+    lowtide_sim_work(0, nullptr, 1, 2);
+    std::this_thread::sleep_for(std::chrono::milliseconds(5));
+    return start() && cuStreamQuery(nullptr) == CUDA_ERROR_NOT_READY && lowtide_sim_seconds(0) == 3;
+  });
+}
+
+TEST(SimSettings, SetThePaceUntilAReset) {
+  with_environment({{"LOWTIDE_SIM_BUS_GBS", "50"}, {"LOWTIDE_SIM_PACE", "1000"}}, [] {
+    double before = lowtide_sim_host_seconds();
+    std::this_thread::sleep_for(std::chrono::milliseconds(5));
+    bool moved = lowtide_sim_host_seconds() > before + 4;
+    lowtide_sim_reset(kCapacity, 1, kLag);
+    lowtide_sim_work(0, nullptr, 1, 2);
+    return moved && lowtide_sim_seconds(0) == 0;
+  });
+}
+
 TEST(SimSettings, APlatformHoldsForLookUpsBeforeTheFirstCall) {
   with_environment({{"LOWTIDE_SIM_PLATFORM", "Unified, no-fence"}}, [] {
     void* fence = nullptr;
@@ -73,6 +92,8 @@ TEST(SimSettings, ABadValueIsExplained) {
   with_environment({{"LOWTIDE_SIM_DEVICES", "9"}}, refuses, "LOWTIDE_SIM_DEVICES='9'.*from 1 to 8");
   with_environment({{"LOWTIDE_SIM_MIB", "8g"}}, refuses, "LOWTIDE_SIM_MIB='8g'.*whole number");
   with_environment({{"LOWTIDE_SIM_PLATFORM", "wsl"}}, refuses, "LOWTIDE_SIM_PLATFORM='wsl'.*among wsl2");
+  with_environment({{"LOWTIDE_SIM_BUS_GBS", "nan"}}, refuses, "LOWTIDE_SIM_BUS_GBS='nan'.*a number from 0");
+  with_environment({{"LOWTIDE_SIM_PACE", "1"}}, refuses, "start the clock too");
   with_environment({{"LOWTIDE_SIM_FAIL", "cuMemMap"}}, refuses, "CALL:WHEN:CODE");
   with_environment({{"LOWTIDE_SIM_FAIL", "cuMemMop:1:2"}}, refuses, "name a CUDA call");
 }

@@ -4,6 +4,7 @@ import ctypes
 import functools
 import os
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 
 from lowtide import _native
@@ -71,6 +72,24 @@ class Meter:
     def unblock(self, stream: int) -> None:
         self.call("unblock", ctypes.c_void_p(stream))
 
+    def start_clock(self, bus_bytes_a_second: float) -> None:
+        self.call("start_clock", ctypes.c_double(bus_bytes_a_second))
+
+    def keep_pace(self, speed: float) -> None:
+        """Above zero, polling no longer skips ahead, and modelled time passes at `speed` times wall time."""
+        self.call("keep_pace", ctypes.c_double(speed))
+
+    def work(self, stream: int, host_seconds: float, card_seconds: float, device: int = 0) -> None:
+        """Queues a kernel that takes the host, and then the card, so long in modelled time."""
+        self._work(device, stream, host_seconds, card_seconds)
+
+    def seconds(self, device: int = 0) -> float:
+        """When all the work queued so far will have ended, in modelled time."""
+        return self._read_time("seconds", device)
+
+    def host_seconds(self) -> float:
+        return self._read_time("host_seconds")
+
     def read(self, name: str, *arguments: object) -> int:
         """Calls any `size_t lowtide_sim_<name>(...)`."""
         function = self._process[f"lowtide_sim_{name}"]
@@ -80,6 +99,17 @@ class Meter:
     def call(self, name: str, *arguments: object) -> None:
         """Calls any `void lowtide_sim_<name>(...)`. Pass pointers and sizes as ctypes values."""
         self._process[f"lowtide_sim_{name}"](*arguments)
+
+    @functools.cached_property
+    def _work(self) -> Callable[[int, int, float, float], None]:
+        """Looked up once, since a benchmark calls it for every operator."""
+        prototype = ctypes.CFUNCTYPE(None, ctypes.c_int, ctypes.c_void_p, ctypes.c_double, ctypes.c_double)
+        return prototype(("lowtide_sim_work", self._process))
+
+    def _read_time(self, name: str, *arguments: object) -> float:
+        function = self._process[f"lowtide_sim_{name}"]
+        function.restype = ctypes.c_double
+        return float(function(*arguments))
 
 
 def meter() -> Meter:
