@@ -19,10 +19,11 @@ constexpr double kAges = 1e6;  // seconds of work that no test outlasts at the w
 class SimClock : public Simulator {
  protected:
   void SetUp() override {
-    Simulator::SetUp();
+    reset();
     lowtide_sim_start_clock(kPage);
   }
 
+  void reset() { Simulator::SetUp(); }
   static void work(CUstream stream, double seconds) { lowtide_sim_work(0, stream, 0, seconds); }
   static CUdeviceptr pinned(size_t size = kPage) {
     void* pointer = nullptr;
@@ -43,7 +44,7 @@ class SimClock : public Simulator {
 TEST_F(SimClock, AResetStopsIt) {
   lowtide_sim_keep_pace(1);
   lowtide_sim_work(0, nullptr, 1, 2);
-  Simulator::SetUp();
+  reset();
   map();
   lowtide_sim_work(0, nullptr, 1, kAges);
   EXPECT_EQ(lowtide_sim_seconds(0), 0);
@@ -243,7 +244,7 @@ TEST_F(SimClock, MisuseEndsTheTest) {
   GTEST_FLAG_SET(death_test_style, "threadsafe");
   EXPECT_DEATH(lowtide_sim_start_clock(0), "above zero");
   EXPECT_DEATH(work(nullptr, -1), "zero or more");
-  Simulator::SetUp();
+  reset();
   EXPECT_DEATH(lowtide_sim_keep_pace(1), "start the clock first");
 }
 
