@@ -2,10 +2,8 @@
 // usage: ablation TRACE [options=LOWTIDE_CONF] [chunk_mib=N] [margin_kib=N] [price_of_mib=US]
 // [drain_per_gib=US]
 #include <cstdio>
-#include <iomanip>
 #include <iostream>
 #include <span>
-#include <sstream>
 #include <string>
 
 #include "device/device.h"
@@ -16,29 +14,21 @@
 namespace lowtide::bench {
 namespace {
 
-// The same counts as suite/driver_work.py reads.
-std::string driver_work() {
-  std::ostringstream counts;
-  counts << R"({"mappings": )" << lowtide_sim_mappings() << R"(, "waits": )" << lowtide_sim_stalls();
-  for (const char* call : {"cudaMalloc", "cudaFree", "cuMemAlloc", "cuMemFree", "cuMemCreate", "cuMemMap",
-                           "cuMemSetAccess", "cuMemUnmap", "cuMemRelease"})
-    counts << ", " << std::quoted(call) << ": " << lowtide_sim_calls(call);
-  return counts.str() + "}";
-}
-
 void play(const Trace& trace, const Options& options, const Tuning& tuning) {
   lowtide_sim_reset(80 * kGiB, /*devices=*/1, /*lag=*/1000);
+  lowtide_sim_start_clock(kBusBytesASecond);
   driver::Gpu gpu(0);
   Device device(gpu, options, tuning);
   Player player(trace, gpu, device);
-  std::string halfway;
+  double halfway = 0;
   size_t steps = 0;
   for (const Event& event : trace.events) {
     player.play(event);
-    if (event.kind == Event::Kind::kStep && ++steps == trace.early_steps()) halfway = driver_work();
+    if (event.kind == Event::Kind::kStep && ++steps == trace.early_steps()) halfway = lowtide_sim_seconds(0);
   }
-  std::cout << R"({"driver_work": [)" << halfway << ", " << driver_work() << R"(], "late_steps": )"
-            << trace.steps - trace.early_steps() << R"(, "live": )"
+  const double late_seconds = lowtide_sim_seconds(0) - halfway;
+  std::cout << R"({"late_step_ms": )"
+            << 1e3 * late_seconds / static_cast<double>(trace.steps - trace.early_steps()) << R"(, "live": )"
             << device.statistics().all.live_bytes.peak() << R"(, "peak": )" << lowtide_sim_peak(0) << "}\n";
 }
 

@@ -4,6 +4,7 @@
 #include "device/device.h"
 #include "simulator/control.h"
 #include "trace.h"
+#include "trace_clock.h"
 
 namespace lowtide::bench {
 
@@ -20,7 +21,7 @@ class Player {
       case Event::Kind::kAllocate:
         blocks_[event.slot] = device_.allocate({event.bytes, streams_[event.stream]}).address;
         if (blocks_[event.slot] == Address::kNull) throw Error("The trace does not fit on the card.");
-        lowtide_sim_launch(0, streams_[event.stream]);
+        lowtide_sim_work(0, streams_[event.stream], kHostSeconds, card_seconds(event.bytes));
         break;
       case Event::Kind::kFree:
         device_.free(blocks_[event.slot]);

@@ -8,15 +8,17 @@
 #include "device/device.h"
 #include "player.h"
 #include "simulator/control.h"
+#include "simulator/prices.h"
 #include "trace.h"
 
 namespace lowtide::bench {
 namespace {
 
 void print_step(const DeviceStatistics& before, const DeviceStatistics& after) {
+  const auto pinned = after.spill_reserved_bytes.added() - before.spill_reserved_bytes.added();
   std::cout << R"({"spilled": )" << after.spilled_bytes.added() - before.spilled_bytes.added()
-            << R"(, "inherited": )" << before.spilled_bytes.current() << R"(, "pinned": )"
-            << after.spill_reserved_bytes.added() - before.spill_reserved_bytes.added() << "}";
+            << R"(, "inherited": )" << before.spilled_bytes.current() << R"(, "pinning_seconds": )"
+            << sim::price::kPinByte * static_cast<double>(pinned) << "}";
 }
 
 void play(const Trace& trace, size_t card, size_t spill) {

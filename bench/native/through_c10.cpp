@@ -9,6 +9,7 @@
 
 #include "simulator/control.h"
 #include "trace.h"
+#include "trace_clock.h"
 
 namespace lowtide::bench {
 namespace {
@@ -16,7 +17,7 @@ namespace {
 namespace caching = c10::cuda::CUDACachingAllocator;
 
 struct Hooks {
-  decltype(&lowtide_sim_launch) launch = nullptr;  // queues a kernel after each allocation
+  decltype(&lowtide_sim_work) work = nullptr;  // queues a kernel after each allocation
   void (*after_step)(size_t steps_done) = nullptr;
 };
 
@@ -34,7 +35,9 @@ void play(const Trace& trace, const Hooks& hooks = {}) {
       case Event::Kind::kAllocate:
         if (event.stream != current) guard.reset_stream(streams[current = event.stream]);
         blocks[event.slot] = allocator->allocate(event.bytes);
-        if (hooks.launch != nullptr) hooks.launch(0, streams[current].stream());
+        if (hooks.work != nullptr) {
+          hooks.work(0, streams[current].stream(), kHostSeconds, card_seconds(event.bytes));
+        }
         break;
       case Event::Kind::kFree:
         blocks[event.slot].clear();
@@ -137,14 +140,16 @@ extern "C" bool fits(const char* file, size_t card_bytes) {
   }
 }
 
-// For the simulator, where the kernels keep freed memory busy as a real program's do. False if it does not
-// fit.
+// On the simulator's clock, where the kernels keep freed memory busy as a real program's do. False if it does
+// not fit.
 extern "C" bool play_with_kernels(const char* file, void (*after_step)(size_t steps_done)) {
   // Looked up, not linked, since this library also loads beside a real driver.
-  const auto launch =
-      reinterpret_cast<decltype(&lowtide_sim_launch)>(dlsym(RTLD_DEFAULT, "lowtide_sim_launch"));
+  const auto start_clock =
+      reinterpret_cast<decltype(&lowtide_sim_start_clock)>(dlsym(RTLD_DEFAULT, "lowtide_sim_start_clock"));
+  const auto work = reinterpret_cast<decltype(&lowtide_sim_work)>(dlsym(RTLD_DEFAULT, "lowtide_sim_work"));
+  start_clock(kBusBytesASecond);
   try {
-    play(Trace(file), {launch, after_step});
+    play(Trace(file), {work, after_step});
     return true;
   } catch (const c10::OutOfMemoryError&) {
     return false;

@@ -31,6 +31,7 @@ from suite import (
     spilling,
 )
 from suite.run import Figures, Run
+from suite.sharded_workloads import SHARDED
 from suite.worker import environment
 from suite.workloads import TIMED_BY_DEFAULT, WORKLOADS
 
@@ -56,8 +57,10 @@ _BENCHMARKS: dict[str, Callable[[Run], Figures]] = {
 def _parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="make bench", description=__doc__)
     parser.add_argument("--only", nargs="+", choices=_BENCHMARKS, default=list(_BENCHMARKS))
-    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS)
-    parser.add_argument("--steps", type=int, default=300, help="of each training loop")
+    parser.add_argument("--workloads", nargs="+", choices=[*WORKLOADS, *SHARDED])
+    parser.add_argument(
+        "--steps", type=int, default=300, help="of each training loop; a sharded job takes at most 60"
+    )
     seeds = parser.add_mutually_exclusive_group()
     seeds.add_argument("--seeds", type=int, default=200, metavar="N", help="generated programs to play")
     seeds.add_argument("--seed", type=int, help="play only this generated program")
@@ -80,9 +83,12 @@ def main() -> None:
     arguments = _parse_arguments()
     real_card = None if arguments.simulate else card.name()
     seeds = range(arguments.seeds) if arguments.seed is None else range(arguments.seed, arguments.seed + 1)
+    named = arguments.workloads or []
+    named_loops = [name for name in named if name in WORKLOADS]
     run = Run(
-        workloads=arguments.workloads or list(WORKLOADS),
-        timed=arguments.workloads or TIMED_BY_DEFAULT,
+        workloads=named_loops or list(WORKLOADS),
+        sharded=[name for name in named if name in SHARDED] or list(SHARDED),
+        timed=named_loops or TIMED_BY_DEFAULT,
         steps=arguments.steps,
         simulated=real_card is None,
         folder=arguments.output.absolute(),

@@ -5,12 +5,13 @@ import statistics
 import subprocess
 from pathlib import Path
 
-from suite import driver_work, native
+from suite import native
 from suite.run import Figures, Run, Table
 from suite.traces import trace_of
 
+_DEFAULTS = "the defaults"
 _VARIANTS = {
-    "the defaults": [],
+    _DEFAULTS: [],
     "no defragmentation (`mode:stationary`)": ["options=mode:stationary"],
     "no expandable segments (`mode:fixed`)": ["options=mode:fixed"],
     **{f"nothing is bought (`headroom:{share}%`)": [f"options=headroom:{share}%"] for share in (1, 3)},
@@ -27,28 +28,25 @@ def measure(run: Run) -> Figures:
     apart = [name for name in run.workloads if name not in run.settling]
     table = Table(
         "Each mechanism's worth (simulator): mean, and worst workload",
-        *("Variant", "Peak reserved over live", "Driver ms a late step (modelled)", "Host waits a late step"),
-        *(f"Driver ms on `{name}`" for name in apart),
+        *("Variant", "Peak reserved over live", "Late step time over the defaults' (modelled)"),
+        *(f"The same on `{name}`" for name in apart),
     )
     results = {}
     for title, changes in _VARIANTS.items():
         results[title] = rows = {
             name: _replay(program, trace_of(run, name), changes) for name in run.workloads
         }
-        ratios, times, waits = (
-            [rows[name][key] for name in run.settling]
-            for key in ("peak_ratio", "modelled_driver_ms", "waits")
-        )
+        for name, row in rows.items():
+            row["time_ratio"] = row["late_step_ms"] / results[_DEFAULTS][name]["late_step_ms"]
+        columns = ([rows[name][key] for name in run.settling] for key in ("peak_ratio", "time_ratio"))
         table.row(
             title,
-            f"{statistics.geometric_mean(ratios):.3f}, {max(ratios):.3f}",
-            *(f"{statistics.mean(each):.2f}, {max(each):.2f}" for each in (times, waits)),
-            *(f"{rows[name]['modelled_driver_ms']:.2f}" for name in apart),
+            *(f"{statistics.geometric_mean(ratios):.3f}, {max(ratios):.3f}" for ratios in columns),
+            *(f"{rows[name]['time_ratio']:.3f}" for name in apart),
         )
     return results
 
 
 def _replay(program: Path, trace: Path, changes: list[str]) -> dict[str, float]:
     found = json.loads(subprocess.check_output([program, trace, *changes]))
-    late = driver_work.per_step(*found["driver_work"], found["late_steps"])
-    return {"peak_ratio": found["peak"] / found["live"], **late}
+    return {"peak_ratio": found["peak"] / found["live"], "late_step_ms": found["late_step_ms"]}

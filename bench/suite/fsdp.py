@@ -1,92 +1,32 @@
-"""One rank of a large FSDP2 job, on the simulator. PyTorch's fake process group stands in for the others."""
-
-import itertools
-from collections.abc import Iterator
-
-import torch
-from torch import distributed
+"""Sharded jobs, on the simulator: whether memory stays level, and what a step costs."""
 
 from contenders import CONTENDERS
-from suite import driver_work
+from suite import training
 from suite.run import Figures, Run, Table
-from suite.worker import peaks, run_under
-from suite.workloads import causal_loss
+from suite.sharded_workloads import SHARDED
 
-_RANKS = 32
-_TOKENS = 8192
-_STEPS = 6
-_LATE_STEPS = _STEPS // 2
-_LLAMA_70B = {
-    "hidden_size": 8192,
-    "intermediate_size": 28672,
-    "num_hidden_layers": 80,
-    "num_attention_heads": 64,
-    "num_key_value_heads": 8,
-    "vocab_size": 128256,
-    "max_position_embeddings": _TOKENS,
+_COLUMNS = {
+    "halfway_ratio": ("Reserved over live, at half", ".3f"),
+    "peak_ratio": ("At the end", ".3f"),
+    "step_ms": ("Ms a step", ",.1f"),
+    "late_step_ms": ("Ms a late step", ",.1f"),
+    "late_mapping_calls": ("Mapping calls a late step", ",.1f"),
 }
-_LATE = {"modelled_driver_ms": "Driver ms a late step (modelled)", "waits": "Host waits a late step"}
 
 
-def measure(_run: Run) -> Figures:
-    results = {each.name: run_under(each, _train, simulated=True) for each in CONTENDERS}
-    finished = {each.title: row for each in CONTENDERS if (row := results[each.name])}
-    # One denominator for all, and the smallest: an allocator that frees late counts more bytes as live.
-    live = min((row["live"] for row in finished.values()), default=0)
-    job = f"One of {_RANKS} FSDP2 ranks of a 70B Llama, {_TOKENS:,} tokens"
+def measure(run: Run) -> Figures:
     table = Table(
-        f"{job} (simulator; {live / 2**30:.1f} GiB live)",
-        *("Allocator", "Peak reserved over live", *_LATE.values()),
+        "One rank of an FSDP2 job (simulator; times are modelled)",
+        *("Workload", "Allocator", "Live peak, MiB", *(title for title, _ in _COLUMNS.values())),
     )
-    for contender in CONTENDERS:
-        if row := results[contender.name]:
-            row["peak_ratio"] = max(step["reserved"] for step in row["steps"]) / live
-            table.row(contender.title, f"{row['peak_ratio']:.3f}", *(f"{row[key]:.1f}" for key in _LATE))
-        else:
-            table.row(contender.title, "full", *[""] * len(_LATE))
-    _print_steps(finished, "Peak reserved GiB in each step (simulator)", "reserved", 2**30)
-    _print_steps(finished, "Driver ms in each step (modelled)", "modelled_driver_ms", 1)
+    results = {}
+    for name in run.sharded:
+        job = SHARDED[name]
+        results[name] = rows = training.compare(job, min(job.steps, run.steps), simulated=True)
+        for contender in CONTENDERS:
+            if row := rows[contender.name]:
+                cells = (format(row[key], style) for key, (_, style) in _COLUMNS.items())
+                table.row(name, contender.title, f"{max(row['live']) >> 20:,}", *cells)
+            else:
+                table.row(name, contender.title, "full", *[""] * len(_COLUMNS))
     return results
-
-
-def _print_steps(rows: Figures, title: str, key: str, unit: int) -> None:
-    table = Table(title, "Allocator", *(str(step + 1) for step in range(_STEPS)))
-    for allocator, row in rows.items():
-        table.row(allocator, *(f"{step[key] / unit:,.1f}" for step in row["steps"]))
-
-
-def _train() -> Figures | None:
-    """None if the card was too small."""
-    counts, steps, live = [driver_work.read()], [], 0
-    try:
-        for _ in itertools.islice(_rank(), _STEPS):
-            counts.append(driver_work.read())
-            needed, reserved = peaks()
-            live = max(live, needed)
-            steps.append({"reserved": reserved, **driver_work.per_step(counts[-2], counts[-1], 1)})
-            torch.cuda.reset_peak_memory_stats()
-    except torch.OutOfMemoryError:
-        return None
-    late = driver_work.per_step(counts[-1 - _LATE_STEPS], counts[-1], _LATE_STEPS)
-    return {"live": live, "steps": steps, **late}
-
-
-def _rank() -> Iterator[None]:
-    import transformers
-    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
-    from torch.testing._internal.distributed.fake_pg import FakeStore
-
-    distributed.init_process_group("fake", store=FakeStore(), rank=0, world_size=_RANKS)
-    with torch.device("meta"):
-        config = transformers.AutoConfig.for_model("llama", **_LLAMA_70B)
-        model = transformers.AutoModelForCausalLM.from_config(config)  # type: ignore[no-untyped-call]
-    model.gradient_checkpointing_enable()
-    for module in (*model.model.layers, model):
-        fully_shard(module, mp_policy=MixedPrecisionPolicy(torch.bfloat16, torch.float32))
-    model.to_empty(device="cuda").train()
-    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
-    while True:
-        causal_loss(model, 1, _TOKENS).backward()
-        optimizer.step()
-        optimizer.zero_grad()
-        yield

@@ -10,8 +10,8 @@ import torch
 
 from contenders import EXPANDABLE, LOWTIDE
 from lowtide._native import simulator
-from suite import driver_work, native, programs, trace_format
-from suite.run import Figures, Run, Table
+from suite import native, programs, trace_format
+from suite.run import Figures, Run, Table, late_steps
 from suite.worker import run_under
 
 _WORST_SHOWN = 5
@@ -21,28 +21,21 @@ _PERCENTILES = {"Best": 0, "10%": 0.1, "Median": 0.5, "90%": 0.9, "99%": 0.99, "
 class _Measure(NamedTuple):
     title: str
     key: str
-    in_bytes: bool = False
+    live: str | None = None  # for a size, the key of the live bytes to show beside it
 
-    def excess(self, program: Figures) -> float:
-        """Lowtide's figure over the rival's. Times and waits are subtracted: the rival's are often 0."""
-        ours, theirs = program[LOWTIDE.name][self.key], program[EXPANDABLE.name][self.key]
-        return float(ours / theirs if self.in_bytes else ours - theirs)
+    def ratio(self, program: Figures) -> float:
+        return float(program[LOWTIDE.name][self.key] / program[EXPANDABLE.name][self.key])
 
     def show(self, value: float) -> str:
-        return f"{value / 2**20:,.0f}" if self.in_bytes else f"{value:.2f}"
-
-    def show_excess(self, value: float) -> str:
-        return f"{value:.3f}" if self.in_bytes else f"{value:+.2f}"
+        return f"{value / 2**20:,.0f}" if self.live else f"{value:,.2f}"
 
 
 _MEASURES = (
-    _Measure("Peak reserved", "reserved_peak", in_bytes=True),
-    _Measure("Held after a last `empty_cache()`", "held", in_bytes=True),
-    _Measure("Driver ms a step (modelled)", "modelled_driver_ms"),
-    _Measure("Driver ms a late step (modelled)", "late_modelled_driver_ms"),
-    _Measure("Host waits a late step", "late_waits"),
+    _Measure("Peak reserved", "reserved_peak", live="live_peak"),
+    _Measure("Held after a last `empty_cache()`", "held", live="live_at_end"),
+    _Measure("Step time (modelled)", "step_ms"),
+    _Measure("Late step time (modelled)", "late_step_ms"),
 )
-_LIVE_BESIDE = {"reserved_peak": "live_peak", "held": "live_at_end"}
 
 
 def measure(run: Run) -> Figures:
@@ -77,12 +70,12 @@ def _compare(library: Path, file: Path, seed: int) -> Figures:
 
 def _play(library: Path, file: Path, steps: int) -> dict[str, float] | None:
     """None if the card was too small."""
-    meter, late_steps = simulator.meter(), steps // 2
-    counts, held = [driver_work.read()], []
+    meter, late = simulator.meter(), late_steps(steps)
+    seconds, held = [], []
 
     def after_step(done: int) -> None:
-        if done in (steps - late_steps, steps):
-            counts.append(driver_work.read())
+        if done in (steps - late, steps):
+            seconds.append(meter.seconds())
         if done == steps:  # The program's last blocks are still alive.
             torch.cuda.empty_cache()
             held.append(meter.used())
@@ -91,45 +84,41 @@ def _play(library: Path, file: Path, steps: int) -> dict[str, float] | None:
     play.restype = ctypes.c_bool
     if not play(os.fsencode(file), ctypes.CFUNCTYPE(None, ctypes.c_size_t)(after_step)):
         return None
-    start, halfway, end = counts
-    late = driver_work.per_step(halfway, end, late_steps)
+    halfway, end = seconds
     return {
         "reserved_peak": meter.peak(),
         "held": held[0],
-        **driver_work.per_step(start, end, steps),
-        **{f"late_{name}": value for name, value in late.items()},
+        "step_ms": 1e3 * end / steps,
+        "late_step_ms": 1e3 * (end - halfway) / late,
     }
 
 
 def _print_distribution(results: Figures) -> None:
-    title = f"Lowtide against expandable segments on generated programs (simulator; {len(results)} played)"
+    title = f"Lowtide over expandable segments on generated programs (simulator; {len(results)} played)"
     table = Table(title, "Figure", *_PERCENTILES, "Mean")
     for each in _MEASURES:
-        found = sorted(map(each.excess, results.values()))
+        found = sorted(map(each.ratio, results.values()))
         cells = [found[round(share * (len(found) - 1))] for share in _PERCENTILES.values()]
-        mean = statistics.geometric_mean(found) if each.in_bytes else statistics.mean(found)
-        name = f"{each.title}, {'ratio' if each.in_bytes else 'difference'}"
-        table.row(name, *map(each.show_excess, [*cells, mean]))
+        table.row(each.title, *(f"{ratio:.3f}" for ratio in (*cells, statistics.geometric_mean(found))))
 
 
 def _print_worst(results: Figures) -> None:
     shown: set[str] = set()
     for each in _MEASURES:
-        live = [_LIVE_BESIDE[each.key]] if each.in_bytes else []
+        live = [each.live] if each.live else []
         table = Table(
-            f"Worst for Lowtide (simulator): {each.title}{', MiB' * each.in_bytes}",
-            *("Seed", *["Live"] * len(live), EXPANDABLE.title, LOWTIDE.title),
-            "Ratio" if each.in_bytes else "Difference",
+            f"Worst for Lowtide (simulator): {each.title}, {'MiB' if each.live else 'ms'}",
+            *("Seed", *["Live"] * len(live), EXPANDABLE.title, LOWTIDE.title, "Ratio"),
         )
-        excesses = {seed: each.excess(row) for seed, row in results.items()}
-        for seed in sorted(excesses, key=excesses.__getitem__, reverse=True)[:_WORST_SHOWN]:
+        ratios = {seed: each.ratio(row) for seed, row in results.items()}
+        for seed in sorted(ratios, key=ratios.__getitem__, reverse=True)[:_WORST_SHOWN]:
             row = results[seed]
             values = [
                 *(row[key] for key in live),
                 row[EXPANDABLE.name][each.key],
                 row[LOWTIDE.name][each.key],
             ]
-            table.row(seed, *map(each.show, values), each.show_excess(excesses[seed]))
+            table.row(seed, *map(each.show, values), f"{ratios[seed]:.3f}")
             shown.add(seed)
     print("\n### Those programs\n")
     for seed in sorted(shown, key=int):

@@ -83,12 +83,11 @@ def _ablations(figure: Figure, variants: Figures, _source: str) -> None:
     titles = [title.replace("`", "") for title in variants]
     labels = {
         "peak_ratio": "peak reserved over live",
-        "modelled_driver_ms": "driver ms a late step (modelled)",
+        "time_ratio": "late step time over the defaults' (modelled)",
     }
     for axes, (key, label) in zip(figure.subplots(1, 2, sharey=True), labels.items(), strict=True):
         for title, rows in zip(titles, variants.values(), strict=True):
             axes.scatter([row[key] for row in rows.values()], [title] * len(rows), 12, _COLOURS[LOWTIDE.name])
         axes.set_xlabel(label)
-    figure.axes[1].set_xscale("symlog", linthresh=1)
     figure.axes[0].invert_yaxis()
     figure.suptitle("Each mechanism's worth, a dot for each workload (simulator)")

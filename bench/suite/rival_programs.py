@@ -12,7 +12,6 @@ import torch
 from torch import Tensor, cuda, nn
 
 from lowtide._native import simulator
-from suite import driver_work
 
 _MIB = 1 << 20
 
@@ -21,14 +20,17 @@ class Program(NamedTuple):
     run: Callable[[], float]
     unit: str
     style: str
+    clocked: bool  # it reads modelled time
 
 
 PROGRAMS: dict[str, Program] = {}
 
 
-def _program(unit: str, style: str) -> Callable[[Callable[[], float]], Callable[[], float]]:
+def _program(
+    unit: str, style: str, *, clocked: bool = False
+) -> Callable[[Callable[[], float]], Callable[[], float]]:
     def register(run: Callable[[], float]) -> Callable[[], float]:
-        PROGRAMS[run.__name__] = Program(run, unit, style)
+        PROGRAMS[run.__name__] = Program(run, unit, style, clocked)
         return run
 
     return register
@@ -42,13 +44,19 @@ def _blocks(count: int, mib: float) -> list[Tensor]:
     return [_block(mib) for _ in range(count)]
 
 
-def _driver_ms(step: Callable[[], object], warm_up: int = 40, steps: int = 20) -> float:
+def _filled(count: int, mib: float) -> list[Tensor]:
+    """Each block gives the card work in proportion to its bytes."""
+    return [_block(mib).fill_(1) for _ in range(count)]
+
+
+def _step_ms(step: Callable[[], object], warm_up: int = 40, steps: int = 20) -> float:
+    meter = simulator.meter()
     for _ in range(warm_up):
         step()
-    before = driver_work.read()
+    before = meter.seconds()
     for _ in range(steps):
         step()
-    return driver_work.per_step(before, driver_work.read(), steps)["modelled_driver_ms"]
+    return 1e3 * (meter.seconds() - before) / steps
 
 
 def _mib_held_after_emptying() -> float:
@@ -56,18 +64,18 @@ def _mib_held_after_emptying() -> float:
     return simulator.meter().used() / _MIB
 
 
-@_program("driver ms a step (modelled)", ".2f")
+@_program("ms a step (modelled)", ".2f", clocked=True)
 def rollout_then_update() -> float:
     """Fixed shapes on an empty card. Tensors under 1 MiB and large ones take turns."""
 
     def step() -> object:
-        batch = torch.stack([torch.empty(8, 4, 84, 84, device="cuda") for _ in range(1024)])
-        return batch, _blocks(5, 200)
+        batch = torch.stack([torch.ones(8, 4, 84, 84, device="cuda") for _ in range(1024)])
+        return batch, _filled(5, 200)
 
-    return _driver_ms(step)
+    return _step_ms(step)
 
 
-@_program("driver ms a step (modelled)", ".2f")
+@_program("ms a step (modelled)", ".2f", clocked=True)
 def unrolled_rnn() -> float:
     """Thousands of small activations, and then an optimizer's large temporaries."""
     with torch.device("cuda"):
@@ -83,33 +91,33 @@ def unrolled_rnn() -> float:
         optimizer.step()
         optimizer.zero_grad()
 
-    return _driver_ms(step)
+    return _step_ms(step)
 
 
-@_program("driver ms a cycle (modelled)", ",.0f")
+@_program("ms a cycle (modelled)", ",.0f", clocked=True)
 def sleep_and_wake() -> float:
     """Generation and training take turns on one card, and each empties the cache."""
     _weights = _block(14 * 1024)
 
     def cycle() -> None:
         for count, mib in ((64, 880), (60, 400)):
-            _blocks(count, mib)
+            _filled(count, mib)
             cuda.empty_cache()
 
-    return _driver_ms(cycle, warm_up=2, steps=3)
+    return _step_ms(cycle, warm_up=2, steps=3)
 
 
-@_program("driver ms a batch (modelled)", ".1f")
+@_program("ms a batch (modelled)", ".1f", clocked=True)
 def evaluation_empties_the_cache() -> float:
     """Each batch keeps a small result and gives back the rest."""
     _weights, results = _block(14 * 1024), []
 
     def batch() -> None:
-        _blocks(10, 300)
-        results.append(_block(0.25))
+        _filled(10, 300)
+        results.extend(_filled(1, 0.25))
         cuda.empty_cache()
 
-    return _driver_ms(batch)
+    return _step_ms(batch)
 
 
 @_program("MiB held", ",.0f")
@@ -133,6 +141,37 @@ def pooled_features() -> float:
     """800 MiB of 2 MiB results outlive the 32 MiB tensors made between them."""
     _pooled = [pooled for _, pooled in [(_block(32), _block(2)) for _ in range(400)]]
     return _mib_held_after_emptying()
+
+
+@_program("MiB held", ",.0f")
+def interleaved_survivors() -> float:
+    """Two models of 20 MiB layers are made in turns. One is deleted, which leaves 10,000 MiB."""
+    _kept = [first for first, _ in [_blocks(2, 20) for _ in range(500)]]
+    return _mib_held_after_emptying()
+
+
+@_program("peak MiB reserved", ",.0f")
+def graph_for_each_batch_size() -> float:
+    """Graphs for 32 batch sizes share a pool, and the smallest is captured first."""
+    model = nn.Sequential(nn.Linear(1024, 4096), nn.ReLU(), nn.Linear(4096, 1024)).cuda()
+    inputs, pool, graphs = torch.empty(32768, 1024, device="cuda"), cuda.graph_pool_handle(), []
+    with torch.no_grad():
+        model(inputs[:8])
+        for size in range(1024, len(inputs) + 1, 1024):
+            graphs.append(cuda.CUDAGraph())
+            with cuda.graph(graphs[-1], pool=pool):
+                inputs[:size].copy_(model(inputs[:size]))
+    return simulator.meter().peak() / _MIB
+
+
+@_program("peak MiB reserved", ",.0f")
+def growing_in_a_pool() -> float:
+    """One tensor at a time in a `MemPool`, each larger than the last, up to 480 MiB."""
+    pool = cuda.MemPool()
+    with cuda.use_mem_pool(pool):
+        for mib in range(8, 481, 8):
+            _block(mib)
+    return simulator.meter().peak() / _MIB
 
 
 @_program("peak reserved over live", ".2f")

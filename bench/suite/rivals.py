@@ -1,5 +1,6 @@
 """Programs that are hard for Lowtide, under it and both of PyTorch's allocators, on the simulator."""
 
+import functools
 import warnings
 
 from contenders import CONTENDERS
@@ -7,7 +8,7 @@ from lowtide import LeakWarning
 from lowtide._native import simulator
 from suite.rival_programs import PROGRAMS
 from suite.run import Figures, Run, Table
-from suite.worker import run_under
+from suite.worker import run_on_clock, run_under
 
 
 def measure(_run: Run) -> Figures:
@@ -17,7 +18,8 @@ def measure(_run: Run) -> Figures:
     )
     results = {}
     for name, program in PROGRAMS.items():
-        found = {each.name: run_under(each, _figure, name, simulated=True) for each in CONTENDERS}
+        under = run_on_clock if program.clocked else functools.partial(run_under, simulated=True)
+        found = {each.name: under(each, _figure, name) for each in CONTENDERS}
         results[name] = {"unit": program.unit, **found}
         table.row(name, program.unit, *(format(figure, program.style) for figure in found.values()))
     return results

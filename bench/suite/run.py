@@ -7,9 +7,15 @@ from typing import Any
 Figures = dict[str, Any]
 
 
+def late_steps(steps: int) -> int:
+    """The second half, by which an allocator should have settled."""
+    return steps // 2
+
+
 @dataclass(frozen=True)
 class Run:
     workloads: list[str]
+    sharded: list[str]
     timed: list[str]  # the workloads whose host work is measured
     steps: int
     simulated: bool
@@ -18,8 +24,7 @@ class Run:
 
     @property
     def late_steps(self) -> int:
-        """The second half, by which an allocator should have settled."""
-        return self.steps // 2
+        return late_steps(self.steps)
 
     @property
     def settling(self) -> list[str]:

@@ -12,7 +12,6 @@ _CARDS = (90, 75, 60)  # percent of the live peak
 _PAGE = 2 << 20
 _SPILL = 2  # times the live peak, so that the size never ends a run
 # The model. docs/benchmarks.md gives its sources.
-_PINNING_SECONDS_PER_BYTE = 0.5 / (1 << 30)
 _BUS_BYTES_PER_SECOND = 20e9
 _PASSES = 3  # A tensor is written, read in the forward pass, and read in the backward pass.
 
@@ -50,7 +49,7 @@ def on_card(program: Path, trace: Path, card: int, *, spill: int) -> dict[str, f
         "share_that_inherit": sum(step["inherited"] > 0 for step in steps) / len(steps),
         "peak_spilled": found["peak_spilled"],
         "modelled_bus_seconds": _PASSES * (mean("spilled") + mean("inherited")) / _BUS_BYTES_PER_SECOND,
-        "modelled_pinning_seconds": mean("pinned") * _PINNING_SECONDS_PER_BYTE,
+        "modelled_pinning_seconds": mean("pinning_seconds"),
     }
 
 

@@ -13,6 +13,7 @@ import torch
 import lowtide
 from contenders import CONTENDERS, DEFAULT, EXPANDABLE, LOWTIDE, Contender
 from lowtide._native import simulator
+from suite import clock
 
 UNTAGGED = Contender("untagged", "Lowtide, tagging off")
 ASYNC = Contender("async", "cudaMallocAsync", "backend:cudaMallocAsync")
@@ -46,7 +47,7 @@ def environment(contender: Contender, *, simulated: bool) -> dict[str, str]:
 
 
 @contextmanager
-def worker(contender: Contender, *, simulated: bool) -> Iterator[Executor]:
+def worker(contender: Contender, *, simulated: bool, clocked: bool = False) -> Iterator[Executor]:
     """On the simulator, workers are forked from one process that has imported PyTorch. That saves the import,
     and gives all the same addresses and hash seeds, which would otherwise move times by a few percent."""
     context = multiprocessing.get_context("forkserver" if simulated else "spawn")
@@ -54,6 +55,8 @@ def worker(contender: Contender, *, simulated: bool) -> Iterator[Executor]:
     with ProcessPoolExecutor(1, context) as process:
         inherited = environment(DEFAULT if simulated else contender, simulated=simulated)
         with mock.patch.dict(os.environ, inherited, clear=True):
+            if clocked:
+                process.submit(_ask_for_clock).result()
             process.submit(take_on, contender).result()
         yield process
 
@@ -61,6 +64,22 @@ def worker(contender: Contender, *, simulated: bool) -> Iterator[Executor]:
 def run_under(contender: Contender, function: Callable[..., _T], *arguments: object, simulated: bool) -> _T:
     with worker(contender, simulated=simulated) as process:
         return process.submit(function, *arguments).result()
+
+
+def run_on_clock(contender: Contender, function: Callable[..., _T], *arguments: object) -> _T:
+    """On the simulator, with operators that take modelled time."""
+    with worker(contender, simulated=True, clocked=True) as process:
+        return process.submit(_with_timed_operators, function, *arguments).result()
+
+
+def _ask_for_clock() -> None:
+    """In the worker, since it inherits the environment of the fork server, which serves every benchmark."""
+    os.environ.update(clock.SETTINGS)
+
+
+def _with_timed_operators(function: Callable[..., _T], *arguments: object) -> _T:
+    with clock.OperatorClock():
+        return function(*arguments)
 
 
 def take_on(contender: Contender) -> None:
