@@ -1,19 +1,17 @@
 """Runs a generator function in a process of its own, and keeps what it yielded however that process ends."""
 
 import contextlib
-import importlib
 import json
 import os
 import signal
 import subprocess
-import sys
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from lowtide._torch import clean_exit
+from gpu_check import forks, worker
 
 _OUTPUT_TAIL = 4000
 REAP_SECONDS = 5  # a process stuck inside the driver may outlive SIGKILL
@@ -29,14 +27,15 @@ class Outcome:
 class Child:
     """Calls `target`, a "module:function" that takes and yields JSON values.
 
-    The leader of a group takes its descendants with it when it is killed.
+    `origin` is the environment of a new Python, or the address of a fork server. The leader of a group takes
+    its descendants with it when it is killed.
     """
 
     def __init__(
         self,
         target: str,
         arguments: Sequence[object],
-        environment: Mapping[str, str],
+        origin: Mapping[str, str] | str,
         *,
         leads_group: bool = False,
     ) -> None:
@@ -46,24 +45,20 @@ class Child:
         self._items = Path(self._folder.name, "items")
         self._output = Path(self._folder.name, "output")
         self._items.touch()
+        call = [target, json.dumps(arguments), str(self._items)]
+        self._process: forks.Fork | subprocess.Popen[bytes]
         with self._output.open("wb") as output:
-            self._process = subprocess.Popen(
-                [
-                    sys.executable,
-                    "-X",
-                    "faulthandler",
-                    "-m",
-                    __name__,
-                    target,
-                    json.dumps(arguments),
-                    self._items,
-                ],
-                env=environment,
-                stdin=subprocess.DEVNULL,
-                stdout=output,
-                stderr=output,
-                start_new_session=leads_group,
-            )
+            if isinstance(origin, str):
+                self._process = forks.Fork(origin, call, self._output)
+            else:
+                self._process = subprocess.Popen(
+                    worker.command(call),
+                    env=origin,
+                    stdin=subprocess.DEVNULL,
+                    stdout=output,
+                    stderr=output,
+                    start_new_session=leads_group,
+                )
 
     def finish(self, timeout: float | None = None) -> Outcome:
         with self._folder:
@@ -79,6 +74,9 @@ class Child:
         return Outcome([json.loads(line) for line in whole_lines], error, output)
 
     def _kill(self) -> None:
+        if isinstance(self._process, forks.Fork):
+            self._process.close()
+            return
         if self._leads_group:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(self._process.pid, signal.SIGKILL)
@@ -93,16 +91,3 @@ def _describe_exit(status: int, output: str) -> str | None:
     if status > 0:
         return (output.strip().splitlines() or [f"exit status {status}"])[-1]
     return None
-
-
-def _serve(target: str, arguments: str, destination: str) -> None:
-    clean_exit.start()  # PyTorch's own allocators are probed too.
-    module, function = target.split(":")
-    items: Iterator[object] = getattr(importlib.import_module(module), function)(*json.loads(arguments))
-    with Path(destination).open("a") as file:
-        for item in items:
-            print(json.dumps(item, allow_nan=False), file=file, flush=True)
-
-
-if __name__ == "__main__":
-    _serve(*sys.argv[1:])

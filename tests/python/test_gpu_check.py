@@ -1,12 +1,17 @@
 """The verdicts and the time limit of `make gpu-check`. CI rehearses the whole of it separately."""
 
+import contextlib
 import copy
 import ctypes
 import functools
 import json
 import operator
+import os
+import select
+import socket
 import subprocess
 import sys
+import textwrap
 import threading
 import time
 from dataclasses import dataclass, field
@@ -16,9 +21,23 @@ from pathlib import Path
 import pytest
 
 import harness
-from gpu_check.framework import FAILED, PASSED, SKIPPED, Gpu, all_checks, expect, figure, skip
-from gpu_check.isolation import Outcome
-from gpu_check.probes import signals
+from contenders import DEFAULT
+from gpu_check import forks, schedule, turns
+from gpu_check.checks import memory_and_time
+from gpu_check.framework import (
+    FAILED,
+    PASSED,
+    SKIPPED,
+    Gpu,
+    all_checks,
+    expect,
+    figure,
+    serving_forks,
+    skip,
+    table,
+)
+from gpu_check.isolation import Child, Outcome
+from gpu_check.probes import bus, signals, workloads
 from gpu_check.report import Report
 
 pytestmark = pytest.mark.any_torch
@@ -28,35 +47,54 @@ pytestmark = pytest.mark.any_torch
 class Pretended(Gpu):
     """Passes for a card. Its probes answer what they did on the simulator, with changes by dotted path.
 
-    A path that starts with "TARGET/" changes only that probe's answer.
+    A path that starts with "NAME/" changes only the answers of the probe or the allocator of that name.
     """
 
     recorded: dict = field(default_factory=dict)
     changes: dict = field(default_factory=dict)
 
-    def probe(self, target, *arguments, **keywords):
-        if target not in self.recorded:
-            self.recorded[target] = yield from Gpu(simulated=True).probe(target, *arguments, **keywords)
-        return self._changed(target, self.recorded[target])
+    def probe(self, target, *arguments, under=DEFAULT, **keywords):
+        found = yield from self._once(Gpu.probe, target, *arguments, under=under, **keywords)
+        return self._changed(found, target, under.name)
 
     def probe_ranks(self, target, *arguments, **keywords):
-        if target not in self.recorded:
-            self.recorded[target] = yield from Gpu(simulated=True).probe_ranks(target, *arguments, **keywords)
-        return [self._changed(target, found) for found in self.recorded[target]]
+        ranks = yield from self._once(Gpu.probe_ranks, target, *arguments, **keywords)
+        return [self._changed(found, target) for found in ranks]
 
-    def _changed(self, target, found):
+    def probe_in_turns(self, target, *arguments):
+        results = yield from self._once(Gpu.probe_in_turns, target, *arguments)
+        return {name: self._changed(found, target, name) for name, found in results.items()}
+
+    def _once(self, method, target, *arguments, **keywords):
+        key = target, keywords.get("under")
+        if key not in self.recorded:
+            simulated = Gpu(True, self.cards, self.fork_servers)
+            self.recorded[key] = yield from method(simulated, target, *arguments, **keywords)
+        return self.recorded[key]
+
+    def _changed(self, found, *names):
         found = copy.deepcopy(found)
         for path, value in self.changes.items():
             only, _, dotted = path.rpartition("/")
-            if only in ("", target):
+            if only in ("", *names):
                 *parents, last = dotted.split(".")
                 functools.reduce(operator.getitem, parents, found)[last] = value
         return found
 
 
+@pytest.fixture(scope="module")
+def servers():
+    with pytest.MonkeyPatch.context() as patch, contextlib.ExitStack() as stack:
+        patch.setenv("LOWTIDE_SIM_DEVICES", "2")
+        addresses = stack.enter_context(serving_forks(simulated=True))
+        patch.undo()
+        yield addresses
+
+
 # What the simulator cannot supply: a healthy card's times and values.
 PRICES = {"policy": {"move": 70, "recreate": 300, "wait": 1000}}
-IDLE = PRICES | {"large.median.move": 90, "large.median.recreate": 200, "wait": 150}
+# A recreate costs far less than its price here, which is no fault.
+IDLE = PRICES | {"large.median.move": 90, "large.median.recreate": 20, "wait": 150}
 IDLE |= {f"ranged.{way}": {"cuMemUnmap": 900} for way in ("at once", "one by one")}
 IDLE |= {"fence": {"1 streams": {"cuCtxRecordEvent": 5}}}
 FULL = PRICES | {f"{state}.median": {"move": 90, "recreate": 200} for state in ("empty", "full")}
@@ -66,6 +104,12 @@ COPIES = [
     f"{way} {end}" for way in ("to", "from") for end in ("pageable memory", "pinned memory", "the card")
 ]
 COPIES += ["by item()"]
+WAYS = ("nothing", "events", "fences", "fences and waits")
+FENCED = {f"{work}.{way}": [20, 21, 20] for work in ("overlapping kernels", "training") for way in WAYS}
+POOLS = ("MemPool", "graphs")
+POOLED = {"peak_live_bytes": 90, "peak_reserved_bytes": 100, "bits": "0", "plausible": True, "moves": 1}
+TRAINED = {"losses": ["0x1p+0"], "weights": "0", "learned": True}
+BUS = {f"products.{name}.identical": True for name in ("nothing", "input", "weight", "result")}
 
 # For each check: what makes it pass, then what makes each claim fail, by some of the claim's words.
 CASES = {
@@ -79,6 +123,67 @@ CASES = {
             "passes once": {"passes_afterwards": False},
         },
     ),
+    "memory_and_time": (
+        {"step_ms": [10, 10, 10], "lowtide/step_ms": [10, 30, 10]},  # One slow repeat is noise.
+        {
+            "reserves": {"lowtide/peak_reserved_bytes": 1 << 40},
+            "a step takes": {"lowtide/step_ms": [12, 12, 10]},
+        },
+    ),
+    "early_fences": (
+        FENCED,
+        {
+            "overlapping kernels: with fences,": {"overlapping kernels.fences": [80, 80, 80]},
+            "training: with fences and waits": {"training.fences and waits": [22, 22, 20]},
+        },
+    ),
+    "growing_pools": (
+        {f"{name}.{key}": value for name in POOLS for key, value in POOLED.items()},
+        {
+            "MemPool: reserves": {"lowtide/MemPool.peak_reserved_bytes": 151},
+            "graphs: reserves": {"lowtide/graphs.peak_reserved_bytes": 151},
+            "graphs: bit-identical": {"lowtide/graphs.bits": "1"},
+            "finite": {"MemPool.plausible": False},
+            "chunks move": {"graphs.moves": 0},
+        },
+    ),
+    "full_card_training": (
+        TRAINED,
+        {
+            "the card is full": {"free_bytes_at_end": 1 << 30},
+            "blocks spill": {"spills": [0]},
+            "fitting: bit-identical": {"full_card:fitting/weights": "1"},
+            "spilling: bit-identical": {"full_card:spilling/losses": ["0x1p+1"]},
+            "learns": {"learned": False},
+        },
+    ),
+    "bus": (
+        BUS,
+        {
+            "arrive": {"copies_arrive": False},
+            "to the card overlap": {"rates.to the card": {"to the card, GB/s": 1e6}},
+            "overlap with products": {"rates.products": {"products, TFLOP/s": 1e6}},
+            "with weight in host memory": {"products.weight.identical": False},
+        },
+    ),
+    "profiler": (
+        {"card_events": 9},
+        {
+            "add up": {"bytes_gained.profiler": 0},
+            "sees kernels": {"card_events": 0},
+            "chunks move": {"moves": 0},
+        },
+    ),
+    "fsdp2_one_rank": (
+        {"attention": ["ScaledDotProductCudnnAttentionBackward0"], "learned": True},
+        {
+            "runs on Lowtide": {"allocator": "native"},
+            "every step": {"recorded_steps": 0},
+            "no finding": {"findings": {"leak": "1 MiB a step"}},
+            "cuDNN": {"attention": ["ScaledDotProductFlashAttentionBackward0"]},
+            "learns": {"learned": False},
+        },
+    ),
     "fence_across_cards": (
         {},
         {"waits for the other card": {"passes_early": True}, "ignores": {"passes_with_no_wait": False}},
@@ -87,7 +192,7 @@ CASES = {
         IDLE,
         {
             "a move costs": {"large.median.move": 211},
-            "a recreate costs": {"large.median.recreate": 99},
+            "a recreate costs": {"large.median.recreate": 901},
             "a wait costs": {"wait": 1001},
             "over a range": {"ranged.at once": {"cuMemUnmap": 2000}},
             "taking a fence": {"fence": {"64 streams": {"cuCtxRecordEvent": 1500}}},
@@ -121,7 +226,7 @@ CASES = {
         },
     ),
     "spilled_training": (
-        {"losses": ["0x1p+0"], "weights": "0", "learned": True, "seconds": [0.01] * 14},
+        TRAINED | {"seconds": [0.01] * 14},
         {
             "the long steps spill": {"spills": [0] * 14},
             "and no others": {"spills": [1] * 14},
@@ -169,13 +274,12 @@ CASES = {
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_a_check_passes_a_healthy_card_and_fails_each_fault(name, monkeypatch):
-    monkeypatch.setenv("LOWTIDE_SIM_DEVICES", "2")
+def test_a_check_passes_a_healthy_card_and_fails_each_fault(name, servers):
     healthy, faults = CASES[name]
     recorded = {}
 
     def claims(changes):
-        findings = all_checks()[name].function(Pretended(False, 2, recorded, changes))
+        findings = all_checks()[name](Pretended(False, 2, servers, recorded, changes))
         return [finding for finding in findings if "claim" in finding]
 
     assert {claim["status"] for claim in claims(healthy)} == {PASSED}
@@ -185,16 +289,113 @@ def test_a_check_passes_a_healthy_card_and_fails_each_fault(name, monkeypatch):
         assert all(words in claim for claim in failed)
 
 
-def test_a_model_learns_bit_for_bit_while_chunks_move_and_blocks_spill():
-    claims = [
-        each for each in all_checks()["computed_training"].function(Gpu(simulated=True)) if "claim" in each
-    ]
+def test_a_fence_is_not_blamed_for_what_an_ordinary_event_blocks_too(servers):
+    blocked = {f"later_work.a side stream.runs_after_{mark}": False for mark in ("event", "fence")}
+    findings = all_checks()["work_after_fence"](Pretended(False, 2, servers, {}, blocked))
+    others = {(each["status"], each["reason"]) for each in findings if "reason" in each}
+    assert others == {(SKIPPED, "an ordinary event on the held stream blocks it too")}
+
+
+def test_a_job_that_leaks_has_a_finding(tmp_path):
+    (tmp_path / "leaking.py").write_text(
+        textwrap.dedent("""
+            import sys, torch
+            model, kept = torch.nn.Linear(1024, 1024).cuda(), []
+            for _ in range(300):
+                kept.append(model(torch.empty(1024, 1024, device="cuda")))
+            open(sys.argv[1], "w").write("{}")
+        """)
+    )
+    variables = {"PYTHONPATH": f"{tmp_path}:{os.environ['PYTHONPATH']}"}
+    found = answer(Gpu(simulated=True).probe("watched:run", "leaking", 1, variables=variables))
+    assert list(found["findings"]) == ["leak"]
+
+
+def answer(probe):
+    with pytest.raises(StopIteration) as end:
+        print(next(probe))  # It yields only its failure.
+    return end.value.value
+
+
+def test_a_job_whose_library_is_missing_is_skipped(monkeypatch):
+    monkeypatch.setitem(sys.modules, "timm", None)
+    [finding] = all_checks()["timm_model"](Gpu(simulated=False))
+    assert (finding["status"], finding["reason"]) == (SKIPPED, "needs timm")
+
+
+def test_rates_count_only_the_time_that_streams_share():
+    fast, slowed, starved = [1, 2, 3, 4], [2, 4, 5, 6], [5, 6, 7, 8]
+    assert bus.pieces_per_millisecond([fast, slowed, starved]) == [1, 0.5, 0]
+
+
+def test_turns_never_overlap_and_go_on_without_a_process_that_dies(tmp_path):
+    address, log = str(tmp_path / "turns"), []
+
+    def member(name, mine, count):
+        with contextlib.closing(mine):
+            for _ in range(count):
+                with mine.take():
+                    log.append(name)
+                    time.sleep(0.01)
+                    log.append(name)
+
+    with socket.socket(socket.AF_UNIX) as listener:
+        listener.bind(address)
+        listener.listen()
+        for name, count in {"a": 3, "b": 3, "c": 1}.items():
+            threading.Thread(target=member, args=(name, turns.Turns(address), count), daemon=True).start()
+        turns.conduct(listener, 3)
+    assert "".join(log) == "aabbcc" + "bbaa" + "aabb"
+
+
+def test_a_forked_probe_reports_how_it_ended(servers):
+    server = servers[DEFAULT.pytorch_settings]
+    assert Child("builtins:range", [2], server).finish() == Outcome([0, 1], None, "")
+    assert Child("sys:exit", ["no card"], server).finish().error == "no card"
+    assert Child("signal:raise_signal", [9], server).finish().error.startswith("killed by signal 9")
+
+
+def test_a_forked_probe_that_times_out_takes_its_children_with_it(servers, tmp_path):
+    os.mkfifo(pipe := tmp_path / "pipe")
+    child = Child("os:system", [f"sleep 600 > {pipe}"], servers[DEFAULT.pytorch_settings])
+    with pipe.open() as held_open:
+        assert child.finish(0.1).error.startswith("timed out")
+        assert select.select([held_open], [], [], 60)[0]
+
+
+def test_a_server_whose_imports_start_the_driver_still_runs_probes(tmp_path):
+    (tmp_path / "torch").mkdir()
+    (tmp_path / "torch/__init__.py").write_text("import ctypes; ctypes.CDLL('libcuda.so.1').cuInit(0)")
+    (tmp_path / "torch/_dynamo.py").touch()
+    (tmp_path / "looking.py").write_text("import sys\ndef has_torch(): yield 'torch' in sys.modules")
+    environment = DEFAULT.environment(simulated=True)
+    environment["PYTHONPATH"] = f"{tmp_path}:{environment['PYTHONPATH']}"
+    with forks.server(environment) as server:
+        assert Child("looking:has_torch", [], server).finish().items == [False]
+
+
+def test_probes_are_forked_with_pytorch_imported(servers):
+    assert Child("builtins:eval", ["['torch' in sys.modules]"], servers[""]).finish().items == [True]
+
+
+def test_every_workload_is_compared():
+    assert set(memory_and_time.WORKLOADS) == workloads.WORKLOADS.keys()
+
+
+def test_every_check_is_in_a_part_that_has_time_for_it():
+    assert schedule.SECONDS.keys() == all_checks().keys()
+    for part in schedule.PARTS:
+        assert sum(part.values()) < schedule.time_limit(list(part)) < 450
+
+
+def test_a_model_learns_bit_for_bit_while_chunks_move_and_blocks_spill(servers):
+    claims = [each for each in all_checks()["computed_training"](Gpu(True, 2, servers)) if "claim" in each]
     assert [each["status"] for each in claims] == [PASSED] * 4, claims
 
 
 @pytest.mark.parametrize("name", ["fence_across_cards", "nccl_two_ranks"])
 def test_one_card_skips_what_needs_two(name):
-    [finding] = all_checks()[name].function(Gpu(simulated=False, cards=1))
+    [finding] = all_checks()[name](Gpu(simulated=False, cards=1))
     assert (finding["status"], finding["reason"]) == (SKIPPED, "needs two cards")
 
 
@@ -219,6 +420,16 @@ def test_a_check_passes_only_if_it_has_claims_and_all_pass(findings, status, tmp
     assert json.loads((tmp_path / "results.json").read_text())["checks"]["check"]["status"] == status
 
 
+def test_figures_are_printed_unless_a_table_shows_them(tmp_path, capsys):
+    report = Report(tmp_path / "results.json", ["bare", "tabled"], simulated=False)
+    report.add("bare", Outcome([figure("peak", {"live": 71, "reserved": 72})], None, ""), 0)
+    report.add("tabled", Outcome([figure("hidden", 73), table("Times", [["step", 74]])], None, ""), 0)
+    printed = capsys.readouterr().out
+    assert "peak: live 71, reserved 72" in printed
+    assert "step  74" in printed
+    assert "hidden" not in printed
+
+
 def gpu_check(folder, *options):
     command = [sys.executable, "-m", "gpu_check", "--simulate", *options]
     return harness.run(command, simulate=False, check=False, cwd=folder)
@@ -231,14 +442,15 @@ def test_the_price_list_is_printed_beside_the_policy(tmp_path):
     assert f"move {size} MiB {figures['policy']['move']} {cost:.0f} " in " ".join(result.stdout.split())
 
 
-def test_the_run_ends_in_time_and_names_what_is_left(tmp_path):
+def test_a_part_ends_in_time_and_names_what_is_left(tmp_path):
     start = time.monotonic()
-    result = gpu_check(tmp_path, "--seconds", "12")
+    result = gpu_check(tmp_path, "--part", "2", "--seconds", "12")
     assert time.monotonic() - start < 12
     assert result.returncode == 1
-    assert result.stderr.strip().endswith("reduce_overhead")
-    checks = json.loads((tmp_path / "gpu-check.json").read_text())["checks"]
-    assert checks["reduce_overhead"] == {"status": SKIPPED, "reason": "not reached"}
+    assert result.stderr.strip().endswith("operand_ends")
+    checks = json.loads((tmp_path / "gpu-check-2.json").read_text())["checks"]
+    assert list(checks) == list(schedule.PARTS[1])
+    assert checks["operand_ends"] == {"status": SKIPPED, "reason": "not reached"}
 
 
 def test_the_kernels_assemble(tmp_path):

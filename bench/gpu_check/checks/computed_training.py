@@ -6,7 +6,7 @@ from contenders import DEFAULT, LOWTIDE
 from gpu_check.framework import Finding, Gpu, check, expect, figure, skip
 
 
-@check(timeout=90, order=11)
+@check
 def computed_training(gpu: Gpu) -> Iterator[Finding]:
     if not gpu.simulated:
         yield skip("training on the host's kernels", "the host cannot address a real card's memory")

@@ -8,7 +8,7 @@ from gpu_check.framework import Finding, Gpu, check, expect, figure
 _TOLERANCE = 1e-3  # Winograd and FFT convolutions round differently from a direct one
 
 
-@check(timeout=45, order=52)
+@check
 def cudnn_benchmark(gpu: Gpu) -> Iterator[Finding]:
     found = yield from gpu.probe("cudnn:cudnn_benchmark", under=LOWTIDE)
     yield from (figure(name, value) for name, value in found.items())

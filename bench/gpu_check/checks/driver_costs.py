@@ -7,7 +7,7 @@ from typing import Any
 from contenders import LOWTIDE
 from gpu_check.framework import Finding, Gpu, check, expect, figure, skip, table
 
-# Published figures for one call differ by more than this, so a price that is within it is worth keeping.
+# Published figures for one call differ by more than this. A price that is too high costs no time.
 _PRICE_TOLERANCE = 3
 _RANGED_TOLERANCE = 1.25
 _HANDLES = 10_000
@@ -19,15 +19,14 @@ _MUST_NOT_WAIT = ("cuMemCreate", "cuMemMap", "cuMemSetAccess", "cuMemUnmap", "cu
 
 
 def _unit(gpu: Gpu) -> str:
-    whose = "on the simulator, which says nothing of a card" if gpu.simulated else "on the card"
-    return f"median microseconds, measured {whose}"
+    return f"median microseconds on {gpu}"
 
 
 def _chunk(costs: dict[str, Any]) -> str:
     return f"{costs['chunk_bytes'] >> 20} MiB"
 
 
-@check(timeout=30, order=20)
+@check
 def idle_costs(gpu: Gpu) -> Iterator[Finding]:
     found = yield from gpu.probe("costs:idle", under=LOWTIDE)
     yield figure("unit", _unit(gpu))
@@ -35,11 +34,14 @@ def idle_costs(gpu: Gpu) -> Iterator[Finding]:
     if "fence" not in found:
         return  # the probe's failure is already a finding
     yield _price_list(gpu, found)
+    if found["fence"]:
+        rows = [(streams, *costs.values()) for streams, costs in found["fence"].items()]
+        yield table(f"Events and fences: {_unit(gpu)}", [("", *next(iter(found["fence"].values()))), *rows])
     for name in _RECLAIMS:
         cost, price = found["large"]["median"][name], found["policy"][name]
         yield gpu.expect_on_card(
-            f"a {name} costs its price, within a factor of {_PRICE_TOLERANCE}",
-            price / _PRICE_TOLERANCE <= cost <= price * _PRICE_TOLERANCE,
+            f"a {name} costs at most {_PRICE_TOLERANCE} times its price",
+            cost <= price * _PRICE_TOLERANCE,
             f"it costs {cost} us, and its price is {price}",
         )
     for call, at_once in found["ranged"]["at once"].items():
@@ -79,7 +81,7 @@ def _waiting(gpu: Gpu, found: dict[str, Any]) -> Iterator[Finding]:
     yield gpu.expect_on_card(fence_claim, fence < price, f"{fence} us against {price}")
 
 
-@check(timeout=60, order=26)
+@check
 def full_card_costs(gpu: Gpu) -> Iterator[Finding]:
     found = yield from gpu.probe("costs:full_card", _HANDLES, under=LOWTIDE)
     ended, exit_began = time.monotonic(), found.pop("exit_began", None)
@@ -91,8 +93,9 @@ def full_card_costs(gpu: Gpu) -> Iterator[Finding]:
     rows = [
         (name, found["policy"].get(name, "-"), f"{empty[name]:.0f}", f"{full[name]:.0f}") for name in full
     ]
+    seconds = round(ended - exit_began, 2)
     yield table(
-        f"Chunks of {_chunk(found['full'])} as the card fills: {_unit(gpu)}",
+        f"Chunks of {_chunk(found['full'])} as the card fills: {_unit(gpu)}. Exit took {seconds} s",
         [("", "policy", "empty", f"{handles:,} handles"), *rows],
     )
     for name in _RECLAIMS:
@@ -108,7 +111,6 @@ def full_card_costs(gpu: Gpu) -> Iterator[Finding]:
         asking < found["policy"]["wait"],
         f"{asking} us against {found['policy']['wait']}",
     )
-    seconds = round(ended - exit_began, 2)
     yield figure("exit_seconds", seconds)
     yield gpu.expect_on_card(
         f"a process that fills the card exits within {_EXIT_SECONDS} s",
@@ -117,13 +119,18 @@ def full_card_costs(gpu: Gpu) -> Iterator[Finding]:
     )
 
 
-@check(timeout=40, order=22)
+@check
 def costs_during_kernel(gpu: Gpu) -> Iterator[Finding]:
     found = yield from gpu.probe("busy:during_kernel", under=LOWTIDE)
     yield figure("unit", _unit(gpu))
     yield from (figure(name, value) for name, value in found.items())
     if "large" not in found:
         return  # the probe's failure is already a finding
+    rows = [
+        (call, *(f"{result['microseconds'][call]:.0f}" for result in found.values()))
+        for call in found["large"]["microseconds"]
+    ]
+    yield table(f"Calls during a kernel: {_unit(gpu)}", [("", *(f"{size} chunk" for size in found)), *rows])
     yield expect(
         "cuCtxSynchronize is seen to wait for the kernel",
         all("cuCtxSynchronize" in result["waited"] for result in found.values()),

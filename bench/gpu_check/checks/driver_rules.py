@@ -21,7 +21,7 @@ _RELIED_ON = (
 )
 
 
-@check(timeout=60, order=60)
+@check
 def driver_rules(gpu: Gpu) -> Iterator[Finding]:
     codes = yield from _result_codes(gpu)
     yield figure("result_codes", codes)

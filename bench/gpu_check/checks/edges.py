@@ -7,7 +7,7 @@ from contenders import LOWTIDE
 from gpu_check.framework import Finding, Gpu, check, expect, figure, skip, table
 
 
-@check(timeout=45, order=30)
+@check
 def chunk_boundaries(gpu: Gpu) -> Iterator[Finding]:
     found = yield from gpu.probe("edges:across_chunks", under=LOWTIDE)
     yield from (figure(name, value) for name, value in found.items())
@@ -19,8 +19,7 @@ def chunk_boundaries(gpu: Gpu) -> Iterator[Finding]:
     yield from _identical(gpu, found["operations"], "across chunks")
 
 
-# After the other short checks, since a kernel may fault.
-@check(timeout=45, order=44)
+@check
 def operand_ends(gpu: Gpu) -> Iterator[Finding]:
     found = yield from gpu.probe("edges:before_unmapped", under=LOWTIDE)
     yield from (figure(name, value) for name, value in found.items())

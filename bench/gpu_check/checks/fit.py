@@ -9,7 +9,7 @@ _TOLERANCE = 0.02
 _SCRIPTS = ["masked_text", "images"]  # The second is not judged: it shows what cuDNN's workspaces add.
 
 
-@check(timeout=90, order=75)
+@check
 def fit_against_card(gpu: Gpu) -> Iterator[Finding]:
     real = yield from gpu.probe("fitted:on_the_card", _SCRIPTS, under=LOWTIDE)
     answers = yield from gpu.probe("fitted:predicted", _SCRIPTS, real["card"])

@@ -8,13 +8,12 @@ from gpu_check.framework import Finding, Gpu, check, expect, figure, skip
 _IDENTICAL = "bit-identical to the default allocator"
 
 
-@check(timeout=60, order=50)
+@check
 def graph_replay(gpu: Gpu) -> Iterator[Finding]:
     yield from _compare(gpu, "captured")
 
 
-# Last, since compiling takes the least predictable time. The second process reuses the first one's kernels.
-@check(timeout=150, order=90)
+@check
 def reduce_overhead(gpu: Gpu) -> Iterator[Finding]:
     yield from _compare(gpu, "compiled")
 

@@ -4,12 +4,12 @@ from collections.abc import Iterator
 from typing import Any
 
 from contenders import DEFAULT, LOWTIDE
-from gpu_check.framework import Finding, Gpu, check, expect, figure
+from gpu_check.framework import Finding, Gpu, check, expect, figure, table
 
 _SCENARIOS = ("one stream", "side stream", "bfloat16 with flash attention")
 
 
-@check(timeout=90, order=10)
+@check
 def identical_training(gpu: Gpu) -> Iterator[Finding]:
     steps = 16 if gpu.simulated else 80
     # The repeats tell a fault of Lowtide's from training that is not deterministic in the first place.
@@ -18,11 +18,13 @@ def identical_training(gpu: Gpu) -> Iterator[Finding]:
         "determinism:train", DEFAULT.name, [*_SCENARIOS, *repeats], steps, under=DEFAULT
     )
     lowtide = yield from gpu.probe("determinism:train", LOWTIDE.name, _SCENARIOS, steps, under=LOWTIDE)
+    rows = [("", "moves", "waits", "default's weights", "Lowtide's")]
     for scenario, repeat in zip(_SCENARIOS, repeats, strict=True):
         if scenario not in lowtide or repeat not in default:
             continue  # the probe's failure is already a finding
         reference, ours = default[scenario], lowtide[scenario]
         yield figure(scenario, {"steps": steps, DEFAULT.name: reference, LOWTIDE.name: ours})
+        rows.append((scenario, ours["moves"], ours["waits"], reference["weights"][:8], ours["weights"][:8]))
         yield expect(
             f"{scenario}: chunks move", ours["moves"] > 0, "none moved, so equal results prove nothing"
         )
@@ -35,6 +37,7 @@ def identical_training(gpu: Gpu) -> Iterator[Finding]:
         ):
             differences = _differences(reference, other)
             yield gpu.expect_on_card(f"{scenario}: {claim}", not differences, ", ".join(differences))
+    yield table(f"After {steps} steps", rows)
 
 
 def _differences(expected: dict[str, Any], actual: dict[str, Any]) -> list[str]:

@@ -6,8 +6,7 @@ from contenders import LOWTIDE
 from gpu_check.framework import Finding, Gpu, check, expect, figure
 
 
-# First, and with a long timeout, since it compiles the adapter.
-@check(timeout=200, order=0)
+@check
 def installation(gpu: Gpu) -> Iterator[Finding]:
     found = yield from gpu.probe("chunks:describe", under=LOWTIDE)
     yield from (figure(name, value) for name, value in found.items())

@@ -10,12 +10,12 @@ from gpu_check.framework import Finding, Gpu, check, expect, figure, skip
 _CORRECT = "NCCL's kernels give every value"
 
 
-@check(timeout=45, order=40)
+@check
 def nccl_one_rank(gpu: Gpu) -> Iterator[Finding]:
     yield from _collectives(gpu, ranks=1)
 
 
-@check(timeout=60, order=42)
+@check
 def nccl_two_ranks(gpu: Gpu) -> Iterator[Finding]:
     if gpu.cards < 2:
         yield skip(_CORRECT, "needs two cards")

@@ -8,7 +8,7 @@ from gpu_check.framework import Finding, Gpu, check, figure
 _LEAST_SHARE = 0.98  # of the free memory; the driver's page tables take some
 
 
-@check(timeout=45, order=28)
+@check
 def out_of_memory(gpu: Gpu) -> Iterator[Finding]:
     found = yield from gpu.probe("exhaustion:run_out", under=LOWTIDE)
     yield from (figure(name, value) for name, value in found.items())

@@ -6,7 +6,7 @@ from contenders import DEFAULT, LOWTIDE
 from gpu_check.framework import Finding, Gpu, check, expect, figure
 
 
-@check(timeout=90, order=54)
+@check
 def shared_tensor(gpu: Gpu) -> Iterator[Finding]:
     for receiver in (LOWTIDE.name, DEFAULT.name):
         found = yield from gpu.probe("sharing:share", receiver, under=LOWTIDE)

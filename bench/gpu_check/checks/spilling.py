@@ -14,7 +14,7 @@ _LONG_STEPS = [step for step, length in enumerate(_LENGTHS) if length == _LONG]
 _MOST_SLOWDOWN = 1.5
 
 
-@check(timeout=90, order=29)
+@check
 def spilled_training(gpu: Gpu) -> Iterator[Finding]:
     room = yield from gpu.probe("spilling:with_room", _LENGTHS, under=LOWTIDE)
     ours = yield from gpu.probe("spilling:spilling", _LENGTHS, _CARD, under=LOWTIDE)
@@ -34,14 +34,13 @@ def spilled_training(gpu: Gpu) -> Iterator[Finding]:
         "later steps are fast again", slowdown <= _MOST_SLOWDOWN, f"they take {slowdown:.1f} times as long"
     )
 
-    where = "the simulator's host, not a card" if gpu.simulated else "the card"
     rows = [(name, *_milliseconds(run)) for name, run in runs.items()]
     heading = ("Run", "First long", "Second long", "Short, afterwards")
-    yield table(f"Milliseconds for a step, on {where}", [heading, *rows])
+    yield table(f"Milliseconds for a step, on {gpu}", [heading, *rows])
 
 
 def _short_afterwards(run: dict[str, Any]) -> float:
-    steps = list(zip(_LENGTHS, run["seconds"], strict=True))[_LONG_STEPS[0] :]
+    steps: list[tuple[int, float]] = list(zip(_LENGTHS, run["seconds"], strict=True))[_LONG_STEPS[0] :]
     return statistics.median(seconds for length, seconds in steps if length == _SHORT)
 
 
@@ -50,7 +49,7 @@ def _milliseconds(run: dict[str, Any]) -> list[str]:
     return [f"{1e3 * seconds:.1f}" for seconds in times]
 
 
-@check(timeout=45, order=29)
+@check
 def spilled_tensors(gpu: Gpu) -> Iterator[Finding]:
     found = yield from gpu.probe("spilled_tensors:use", under=LOWTIDE)
     yield from (figure(name, value) for name, value in found.items())

@@ -30,7 +30,7 @@ def start(**options: str) -> tuple[Driver, dict[str, ChunkKind]]:
     return driver, kinds
 
 
-def policy_prices() -> dict[str, float]:
+def policy_prices() -> dict[str, int]:
     """Microseconds for a "move", a "recreate" and a "wait"."""
     return core.prices()
 

@@ -6,7 +6,6 @@ kernels that used it are still queued. That is when a wrong move would corrupt v
 
 import ctypes
 import hashlib
-import os
 import random
 from collections.abc import Iterable, Iterator
 
@@ -24,9 +23,8 @@ _LAG_CYCLES = 20_000_000  # about 10 ms
 
 
 def train(contender: str, scenarios: list[str], steps: int) -> Iterator[tuple[str, object]]:
-    os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"  # required for a deterministic cuBLAS
     session.start(contender, headroom="0")
-    torch.use_deterministic_algorithms(True)
+    session.make_deterministic()
     for scenario in scenarios:
         session.start_afresh()
         before = session.lowtide_counts(contender)

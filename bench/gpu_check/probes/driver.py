@@ -11,6 +11,7 @@ SUCCESS = 0
 OUT_OF_MEMORY = 2
 NOT_READY = 600
 NOT_FOUND = 500  # also stands for an entry point that this driver lacks
+PORTABLE_AND_MAPPED = 0x1 | 0x2  # host memory that kernels address
 CAPTURE_MODES = {"global": 0, "relaxed": 2}
 
 _ALLOCATION_PINNED = 1
@@ -77,6 +78,9 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "cuMemAlloc_v2": (POINTER(c_uint64), c_size_t),
     "cuMemFree_v2": (c_uint64,),
     "cuMemHostAlloc": (POINTER(c_void_p), c_size_t, c_uint),
+    "cuMemFreeHost": (c_void_p,),
+    "cuMemHostRegister_v2": (c_void_p, c_size_t, c_uint),
+    "cuMemHostUnregister": (c_void_p,),
     "cuMemGetAddressRange_v2": (POINTER(c_uint64), POINTER(c_size_t), c_uint64),
     "cuMemRetainAllocationHandle": (POINTER(c_uint64), c_void_p),
     "cuMemGetAllocationPropertiesFromHandle": (POINTER(_AllocationProperties), c_uint64),

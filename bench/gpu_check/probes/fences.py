@@ -26,13 +26,14 @@ def behind_a_receive() -> Iterator[tuple[str, object]]:
     later_work = {}
     for name, sender in senders.items():
         with signals.holding(receiver, _HOLD_SECONDS):
-            without_fence = _runs(signals, sender)
+            runs = {"runs_without_fence": _runs(signals, sender)}
+        with signals.holding(receiver, _HOLD_SECONDS):
+            driver.must("cuEventRecord", driver.event(), receiver)
+            runs["runs_after_event"] = _runs(signals, sender)
         with signals.holding(receiver, _HOLD_SECONDS):
             driver.must("cuCtxRecordEvent", driver.context, fence)
-            later_work[name] = {
-                "runs_without_fence": without_fence,
-                "runs_after_fence": _runs(signals, sender),
-            }
+            runs["runs_after_fence"] = _runs(signals, sender)
+        later_work[name] = runs
     yield "later_work", later_work
 
     with signals.holding(receiver, _HOLD_SECONDS):

@@ -23,7 +23,8 @@ def _masked_text(model: nn.Sequential) -> Tensor:
 
 
 def _images(model: nn.Sequential) -> Tensor:
-    return model(torch.randn(32, 64, 128, 128, device="cuda")).float().square().mean()
+    features: Tensor = model(torch.randn(32, 64, 128, 128, device="cuda"))
+    return features.float().square().mean()
 
 
 def _train(name: str) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor, nn
+from torch._inductor import config as inductor_config
 
 from gpu_check.probes import session
 from gpu_check.probes.churn import churn
@@ -19,7 +20,6 @@ Step = Callable[[Tensor], Tensor]
 
 def train(contender: str, method: str, steps: int) -> Iterator[tuple[str, object]]:
     os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"  # required for a deterministic cuBLAS
-    os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"  # workers take longer to start than these few kernels
     session.start(contender, headroom="0")
     torch.manual_seed(0)
     network = nn.Sequential(nn.Linear(_WIDTH, _WIDTH), nn.GELU(), nn.Linear(_WIDTH, _WIDTH)).cuda()
@@ -36,9 +36,9 @@ def train(contender: str, method: str, steps: int) -> Iterator[tuple[str, object
     on_host = torch.stack(losses).cpu()
     yield from session.counts_since(before, contender).items()
     yield "replays", len(replays)
-    yield "losses", on_host.view(torch.int32).tolist()
     yield "learned", bool(on_host.isfinite().all() and on_host[-1] < on_host[0])
     yield "weights", digest(network.parameters())
+    yield "losses", digest([on_host])
 
 
 def _batch() -> Tensor:
@@ -75,6 +75,7 @@ def _compiled(network: nn.Module) -> Step:
     if simulator.active():
         compiled = torch.compile(network, backend="cudagraphs")  # the same graph trees, without Triton
     else:
+        inductor_config.compile_threads = 1  # Workers take longer to start than these few kernels.
         compiled = torch.compile(network, mode="reduce-overhead")
 
     def step(batch: Tensor) -> Tensor:

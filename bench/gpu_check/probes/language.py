@@ -22,12 +22,13 @@ class _Layer(nn.Module):
         )
 
     def forward(self, x: Tensor) -> Tensor:
-        heads = functional.scaled_dot_product_attention(*self.heads(x).permute(2, 0, 3, 1, 4), is_causal=True)
+        query, key, value = self.heads(x).permute(2, 0, 3, 1, 4)
+        heads = functional.scaled_dot_product_attention(query, key, value, is_causal=True)
         x = x + self.mix(heads.transpose(1, 2).flatten(2))
-        return x + self.mlp(x)
+        return torch.add(x, self.mlp(x))
 
 
-def model(width: int, layers: int) -> nn.Module:
+def model(width: int, layers: int) -> nn.Sequential:
     with torch.device("cuda"):
         embedding, body = nn.Embedding(_WORDS, width), [_Layer(width) for _ in range(layers)]
         return nn.Sequential(embedding, *body, nn.LayerNorm(width), nn.Linear(width, _WORDS))

@@ -1,6 +1,9 @@
 """Setting up PyTorch in a probe's process."""
 
 import gc
+import os
+import time
+from collections.abc import Callable
 
 import torch
 
@@ -16,9 +19,15 @@ def start(contender: str, **options: str) -> None:
     expected = "lowtide" if contender == LOWTIDE.name else "native"
     if (backend := torch.cuda.get_allocator_backend()) != expected:
         raise RuntimeError(f"the allocator in use is {backend}, not {expected}")
-    # cuDNN's attention builds a plan for each new length, which would drown the allocator's share of a step.
-    torch.backends.cuda.enable_cudnn_sdp(False)
-    torch.backends.cudnn.enabled = not simulator.active()
+    if simulator.active():  # It has no cuDNN.
+        torch.backends.cuda.enable_cudnn_sdp(False)
+        torch.backends.cudnn.enabled = False
+
+
+def make_deterministic() -> None:
+    """Call before the first product. PyTorch then passes over cuDNN's attention, whose backward varies."""
+    os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
+    torch.use_deterministic_algorithms(True)
 
 
 def start_afresh() -> None:
@@ -29,6 +38,15 @@ def start_afresh() -> None:
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
     torch.manual_seed(0)
+
+
+def milliseconds(work: Callable[..., object], *arguments: object) -> float:
+    """From an idle card until it is idle again."""
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    work(*arguments)
+    torch.cuda.synchronize()
+    return 1e3 * (time.perf_counter() - start)
 
 
 def lowtide_counts(contender: str) -> dict[str, int]:

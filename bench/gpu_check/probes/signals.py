@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from ctypes import c_uint32, c_uint64, c_void_p
 from pathlib import Path
 
-from gpu_check.probes.driver import SUCCESS, Driver, DriverError
+from gpu_check.probes.driver import PORTABLE_AND_MAPPED, SUCCESS, Driver, DriverError
 from lowtide._native import simulator
 
 DEFAULT_STREAM = 0
@@ -15,7 +15,6 @@ SOURCE = Path(__file__).with_suffix(".ptx")
 
 _Words = c_uint32 * 4
 _RELEASED, _STARTED, _ENDED, _MARKED = range(4)
-_PORTABLE_AND_MAPPED = 0x1 | 0x2
 _START_SECONDS = 5
 
 
@@ -70,7 +69,7 @@ class Signals:
 
     def _allocate_words(self) -> "ctypes.Array[c_uint32]":
         # With unified addressing, kernels reach this memory at the host's address.
-        address = self._driver.output("cuMemHostAlloc", ctypes.sizeof(_Words), _PORTABLE_AND_MAPPED)
+        address = self._driver.output("cuMemHostAlloc", ctypes.sizeof(_Words), PORTABLE_AND_MAPPED)
         ctypes.memset(address, 0, ctypes.sizeof(_Words))
         return _Words.from_address(address)
 

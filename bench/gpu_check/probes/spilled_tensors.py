@@ -45,7 +45,8 @@ def _until_one_spills() -> list[Tensor]:
 
 
 def _attributes(tensor: Tensor) -> dict[str, object]:
-    runtime = ctypes.CDLL(None if simulator.active() else f"libcudart.so.{torch.version.cuda.split('.')[0]}")
+    major = str(torch.version.cuda).partition(".")[0]
+    runtime = ctypes.CDLL(None if simulator.active() else f"libcudart.so.{major}")
     found, inside = _PointerAttributes(), tensor.data_ptr() + tensor.nbytes // 2
     if code := runtime.cudaPointerGetAttributes(ctypes.byref(found), ctypes.c_void_p(inside)):
         raise RuntimeError(f"cudaPointerGetAttributes returned {code}")

@@ -1,6 +1,5 @@
 """Deterministic training through two long steps: with room, or spilling."""
 
-import os
 import time
 from collections.abc import Iterator
 from typing import Any
@@ -16,26 +15,33 @@ _BATCH = 32
 
 
 def with_room(lengths: list[int]) -> Iterator[tuple[str, Any]]:
-    _start(lengths)
-    yield from _train(lengths).items()
+    start()
+    _load_kernels(lengths)
+    yield from train(lengths).items()
 
 
 def spilling(lengths: list[int], card: int) -> Iterator[tuple[str, Any]]:
-    _start(lengths, spill="4GiB")
+    start(spill="4GiB")
+    _load_kernels(lengths)
     torch.cuda.set_per_process_memory_fraction(card / torch.cuda.get_device_properties(0).total_memory)
-    yield from _train(lengths).items()
+    yield from train(lengths).items()
 
 
-def _start(lengths: list[int], **options: str) -> None:
-    os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"  # required for a deterministic cuBLAS
+def start(**options: str) -> None:
     session.start(LOWTIDE.name, **options)
-    torch.use_deterministic_algorithms(True)
-    torch.utils.deterministic.fill_uninitialized_memory = False  # It would add a pass over the bus.
-    _train(sorted(set(lengths)))  # Loads the kernels, which would otherwise be timed.
+    session.make_deterministic()
+    # It would add a pass over the bus.
+    torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+
+
+def _load_kernels(lengths: list[int]) -> None:
+    """They would otherwise be timed."""
+    train(sorted(set(lengths)))
     session.start_afresh()
 
 
-def _train(lengths: list[int]) -> dict[str, Any]:
+def train(lengths: list[int]) -> dict[str, Any]:
+    torch.manual_seed(0)
     network = language.model(width=256, layers=2)
     optimizer = torch.optim.AdamW(network.parameters())
     losses: list[float] = []
@@ -43,7 +49,7 @@ def _train(lengths: list[int]) -> dict[str, Any]:
     spills: list[int] = []
     for length in lengths:
         torch.cuda.synchronize()
-        start = time.perf_counter()
+        began = time.perf_counter()
         ids = language.text(_BATCH, length)
         with sdpa_kernel(SDPBackend.MATH):
             loss = language.loss(network(ids), ids)
@@ -51,7 +57,7 @@ def _train(lengths: list[int]) -> dict[str, Any]:
         optimizer.step()
         optimizer.zero_grad()
         losses.append(loss.item())  # waits for the card
-        seconds.append(time.perf_counter() - start)
+        seconds.append(time.perf_counter() - began)
         spills.append(lowtide.metrics()["spills"] - sum(spills))
         del ids, loss
     return {
