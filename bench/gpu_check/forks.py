@@ -2,7 +2,6 @@
 
 import contextlib
 import ctypes
-import gc
 import importlib
 import os
 import select
@@ -107,7 +106,6 @@ def _driver_has_started() -> bool:
 def _main(descriptor: int) -> None:
     for name in _PRELOADED:
         importlib.import_module(name)
-    gc.freeze()  # A worker's collections, and its exit, then pass over these modules.
     is_unsafe = _driver_has_started()
     call, output = _serve(socket.socket(fileno=descriptor))
     with open(os.devnull) as nothing, output.open("ab") as file:
