@@ -7,7 +7,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 
-_PARTS = {"driver", "backing", "streams", "placement", "policy", "accounting"}
+_PARTS = {"driver", "backing", "streams", "placement", "planning", "policy", "accounting"}
 _DEVICE = {*_PARTS, "arenas", "heaps", "device"}
 # What each room may include, besides itself, base/ and the public header.
 MAY_INCLUDE: dict[str, set[str]] = {
@@ -16,6 +16,7 @@ MAY_INCLUDE: dict[str, set[str]] = {
     "backing": {"driver"},
     "streams": {"driver"},
     "placement": set(),
+    "planning": set(),
     "policy": set(),
     "accounting": set(),
     "arenas": _PARTS,

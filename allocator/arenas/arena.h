@@ -45,6 +45,9 @@ class Arena : public Layout {
   // Reserves exactly this region, and maps the spans as free memory. False if that cannot be done.
   virtual bool restore_region(Span /*region*/, const std::vector<Span>& /*mapped*/, Lane&) { return false; }
 
+  // Addresses for `size` bytes, where no block is in use. Nothing if there are none to be had.
+  virtual std::optional<Address> clear_range(size_t /*size*/) { return std::nullopt; }
+
   // Null where the memory is plain segments.
   virtual ChunkMap* chunks() { return nullptr; }
   // Differs once the span has other memory behind it.

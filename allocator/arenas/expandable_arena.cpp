@@ -41,7 +41,7 @@ bool ExpandableArena::map_vacancies(Block* near, Span chunks, Lane& lane, bool d
 
 void ExpandableArena::give_up(const std::vector<Idle>& idle) {
   chunks_.finish_rollback();
-  for (const auto& [place, memory] : idle) {
+  for (const auto& [place, memory, freed_in] : idle) {
     prepare_change();
     chunks_.unmap(memory);
     const StreamId stream = place.near->lane->stream;
@@ -63,6 +63,15 @@ bool ExpandableArena::restore_region(Span region, const std::vector<Span>& mappe
   Block* first = add_region(region, lane.stream);
   return std::all_of(mapped.begin(), mapped.end(),
                      [&](Span span) { return map_vacancies(first, span, lane, /*during_capture=*/false); });
+}
+
+std::optional<Address> ExpandableArena::clear_range(size_t size) {
+  constexpr size_t kMostRegions = 16;  // A process has 128 TiB for all of its devices.
+  const size_t least = size + grain().margin;
+  const std::optional<Address> unused = unused_region(least);
+  if (unused || region_count() >= kMostRegions) return unused;
+  const std::optional<Span> region = chunks_.reserve(region_size_, least);
+  return region ? std::optional(add_region(*region)->address) : std::nullopt;
 }
 
 uint64_t ExpandableArena::serial_of(Span backed) const {

@@ -17,6 +17,7 @@ class ExpandableArena final : public Arena {
   Block* build(Mutex& mutex, const Site& site, StreamHandle handle, bool during_capture) override;
   void give_up(const std::vector<Idle>& idle) override;
   bool restore_region(Span region, const std::vector<Span>& mapped, Lane& lane) override;
+  std::optional<Address> clear_range(size_t size) override;
   ChunkMap* chunks() override { return &chunks_; }
   uint64_t serial_of(Span backed) const override;
 

@@ -50,7 +50,7 @@ Block* FixedArena::build(Mutex& mutex, const Site& site, StreamHandle handle, bo
 
 void FixedArena::give_up(const std::vector<Idle>& idle) {
   supply().returned.reserve(supply().returned.size() + idle.size());
-  for (const auto& [place, segment] : idle) {
+  for (const auto& [place, segment, freed_in] : idle) {
     const StreamId stream = place.near->lane->stream;
     vacate(place.near, segment);
     remove_region(segment.begin);

@@ -144,7 +144,7 @@ bool Device::has_finished(Epoch then, Patience patience) {
   Fences& fences = memory_.fences;
   fences.poll();
   if (fences.safe() < then && patience == Patience::kEndless) memory_.synchronize(mutex_);
-  const bool is_covered = fences.now() > then && fences.in_flight();
+  const bool is_covered = fences.now() > then && fences.in_flight() > 0;
   if (fences.safe() < then && (patience == Patience::kDeadline || !is_covered)) {
     const std::optional<Epoch> fence = fences.take();
     if (fence && patience == Patience::kDeadline) fences.wait(mutex_, *fence);

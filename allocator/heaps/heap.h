@@ -15,8 +15,9 @@ class Heap {
   static constexpr size_t kLargestMedium = 10 * kMiB;
 
   // All are null where there is no virtual memory. Without a medium arena, the large one serves both.
+  // Only the ordinary heap has an arena for plans.
   struct Mapped {
-    std::unique_ptr<Arena> small, medium, large;
+    std::unique_ptr<Arena> small, medium, large, planned;
   };
   struct Plain {
     std::unique_ptr<FixedArena> small, large;
@@ -24,13 +25,14 @@ class Heap {
 
   Heap(Mapped mapped, Plain plain) : mapped_(std::move(mapped)), plain_(std::move(plain)) {
     if (mapped_.medium != nullptr) largest_medium_ = kLargestMedium;
-    arenas_ = {mapped_.large.get(), mapped_.medium.get(), mapped_.small.get(), plain_.large.get(),
-               plain_.small.get()};
+    arenas_ = {mapped_.large.get(), mapped_.planned.get(), mapped_.medium.get(),
+               mapped_.small.get(), plain_.large.get(),    plain_.small.get()};
     std::erase(arenas_, nullptr);
   }
 
   const std::vector<Arena*>& arenas() const { return arenas_; }  // mapped first, and largest band first
   Arena& arena_for(size_t size, bool is_plain) const { return is_plain ? plain_for(size) : mapped_for(size); }
+  Arena& planned() const { return *mapped_.planned; }
   size_t large_chunk() const { return mapped_.large != nullptr ? mapped_.large->grain().chunk : 0; }
 
   // A hit, or null. Plain memory suits every request, so what is left of it is used too.

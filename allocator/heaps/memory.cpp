@@ -41,7 +41,7 @@ Heap Memory::make_heap(const Pool* pool) {
   if (supply.granularity != 0 && pool == nullptr) {
     // Moves leave vacancies between live blocks, so large blocks need several times the card in addresses.
     mapped = {expandable(Scale::kSmall, card_size), expandable(Scale::kLarge, card_size),
-              expandable(Scale::kLarge, 4 * card_size)};
+              expandable(Scale::kLarge, 4 * card_size), expandable(Scale::kLarge, 2 * card_size)};
   } else if (supply.granularity != 0) {
     // Pools never move, and a program may have thousands, which must all fit in the process's 128 TiB.
     mapped = {expandable(Scale::kSmall, std::min(card_size, kGiB)), nullptr,
@@ -89,7 +89,7 @@ void Memory::release_pool(PoolId id) {
       if (arena->category().pool != PoolId{} && !arena->category().is_on_host()) continue;
       const SizeClasses& holes = arena->lane(stream).free;
       for (Block* hole = holes.largest(); hole != nullptr; hole = holes.before(hole))
-        hole->freed_in = fences.now();
+        arena->mark_freed(hole, fences.now());
     }
   }
 }
@@ -115,8 +115,7 @@ void Memory::open_to(int peer) {
 
 [[gnu::noinline]] void Memory::defer(Block* block) noexcept {
   block->state = BlockState::kDeferred;
-  block->lane->deferred += block->size;
-  succeeds([&] { awaited_.emplace(block->lane->stream, block->size); });
+  succeeds([&] { awaited_.emplace(std::pair(block->lane->stream, block->size), block); });
   deferred.defer(block, {.epoch = fences.now(),
                          .owner = block->lane->stream,
                          .is_in_capture = captures.any_open(),
@@ -126,9 +125,9 @@ void Memory::open_to(int peer) {
 
 void Memory::pool_finished() noexcept {
   deferred.take_finished([&](Block* block) {
-    if (const auto entry = awaited_.find({block->lane->stream, block->size}); entry != awaited_.end())
-      awaited_.erase(entry);
-    block->lane->deferred -= block->size;
+    const auto [begin, end] = awaited_.equal_range({block->lane->stream, block->size});
+    const auto entry = std::find_if(begin, end, [&](const auto& each) { return each.second == block; });
+    if (entry != end) awaited_.erase(entry);
     pool(block);
   });
 }
@@ -150,6 +149,45 @@ void Memory::pool_finished() noexcept {
   }
   pool_finished();
   return take_pooled(request.stream, size);
+}
+
+size_t Memory::deferred_by(Epoch epoch) const {
+  size_t bytes = 0;
+  for (const auto& [key, block] : awaited_)
+    bytes += block->freed_in <= epoch && arena_of(*block).category().pool == PoolId{} ? block->size : 0;
+  return bytes;
+}
+
+[[gnu::noinline]] void Memory::take_early_fence(StreamHandle stream) noexcept {
+  constexpr size_t kMostInFlight =
+      1024;  // A card that is so far behind is stuck, or its queue would be full.
+  // A plan has its own fences.
+  planner.follows_plan() ? pace.stop() : pace.schedule(watermark.allocated(), watermark.peak_with(0), turns);
+  if (!may_fence_early()) return pace.stop();
+  succeeds([&] {
+    const driver::ContextScope scope(gpu);
+    if (captures.any_open() || driver::is_capturing(stream)) return;
+    fences.poll();
+    const std::optional<Epoch> fence = fences.in_flight() < kMostInFlight ? fences.take() : std::nullopt;
+    if (fence) planner.on_fence(*fence);
+  });
+}
+
+[[gnu::noinline]] Block* Memory::take_with_planner(StreamHandle handle, size_t size) {
+  const StreamId stream = identify(handle);
+  const bool is_plain = this->is_plain(nullptr);
+  if (is_plain) planner.forget_step();
+  if (planner.has_step()) planner.locate(size, stream);
+  if (planner.wants_fence()) take_early_fence(handle);
+  if (planner.wants_timing() || planner.trial_is_over()) return nullptr;
+  Lane& lane = ordinary->planned().lane(stream);
+  if (const std::optional<Span> place = planner.place()) {
+    Block* hole = Layout::hole_over(lane, *place);
+    return hole != nullptr ? lane.layout.carve(hole, *place, lane) : nullptr;
+  }
+  if (Block* block = ordinary->take(stream, size, is_plain)) return block;
+  Block* hole = !is_plain && may_use_planned_arena(size) ? Layout::best_fit(lane, size) : nullptr;
+  return hole != nullptr ? lane.layout.take(hole, size) : nullptr;
 }
 
 void Memory::collect() {

@@ -2,7 +2,9 @@
 #pragma once
 
 #include "heaps/pools.h"
+#include "planning/planner.h"
 #include "policy/decisions.h"
+#include "policy/fence_pace.h"
 #include "policy/options.h"
 #include "policy/watermark.h"
 #include "streams/deferred_frees.h"
@@ -43,6 +45,12 @@ struct Memory : Arena::Shared {
   }
   // Whether it may fence and unmap when the program has not asked for that.
   bool may_disturb() const { return !surroundings.captures_unseen && !fences.has_broken_a_capture(); }
+  bool may_fence_early() const { return may_disturb() && fences.are_cheap(); }
+  // While no plan is followed, its memory serves large requests like any other. Medium blocks are likelier to
+  // be still there when the plan resumes.
+  bool may_use_planned_arena(size_t size) const {
+    return size > Heap::kLargestMedium && !planner.follows_plan() && ordinary->planned().reserved() != 0;
+  }
   size_t size_for(size_t bytes) const {
     const size_t step = surroundings.torch.step_for(bytes);
     return step > kAlignment ? round_up(bytes, step) : round_up(bytes, kAlignment);
@@ -64,6 +72,10 @@ struct Memory : Arena::Shared {
     block->requested = requested;
     block->capture = captures.serial();
     block->used_by_other_streams = false;
+    if (category.pool == PoolId{} && category.scale == Scale::kLarge) {
+      block->logged_as = planner.on_allocate(block->size, block->lane->stream);
+      turns.on_allocate(block->lane->stream, block->size);
+    }
     if (category.pool == PoolId{}) watermark.on_allocate(block->size);
     if (category.is_on_host()) meter.statistics.spilled_bytes.add(block->size);
     meter.statistics.on_allocate(category.scale, block->size, requested);
@@ -72,6 +84,10 @@ struct Memory : Arena::Shared {
 
   void give_back(Block* block) noexcept {
     const Category& category = arena_of(*block).category();
+    if (category.pool == PoolId{} && category.scale == Scale::kLarge) {
+      planner.on_free(block->logged_as, block->size, block->used_by_other_streams);
+      turns.on_free(block->lane->stream, block->size);
+    }
     if (category.pool == PoolId{}) watermark.on_free(block->size);
     if (category.is_on_host()) meter.statistics.spilled_bytes.remove(block->size);
     meter.statistics.on_free(category.scale, block->size);
@@ -80,6 +96,8 @@ struct Memory : Arena::Shared {
     block->used_by_other_streams ? defer(block) : pool(block);
   }
 
+  // The bytes of the ordinary heap's deferred blocks that had been freed by then.
+  size_t deferred_by(Epoch epoch) const;
   // Learns which fences and deferred frees have finished. It never blocks.
   void collect();
   // Blocks until everything that was freed before the call is safe. No capture may be open.
@@ -97,10 +115,15 @@ struct Memory : Arena::Shared {
   std::optional<Heap> ordinary;
   std::optional<Heap> spilled;  // from the first spill on
   size_t ticks_since_a_spill = 0;
-  size_t peak_when_segments_went = 0;  // see release_outgrown
+  Epoch spilled_may_go_at = Epoch::kEndOfTime;  // the fence that an earlier tick took
+  size_t peak_when_segments_went = 0;           // see release_outgrown
   Pools pools;
   Watermark watermark{tuning, options.headroom};
   Fences fences{gpu, captures, tuning.deadline};
+  Turns turns;
+  FencePace pace;
+  Planner planner;
+  bool has_found_a_step = false;
   DeferredFrees deferred;
   Decisions decisions{gpu.ordinal()};
   size_t card_size = 0;  // known once it is open
@@ -121,13 +144,19 @@ struct Memory : Arena::Shared {
       if (const std::shared_ptr<Pool> pool = pools.route(stream))
         return take_from(*pool, identify(stream), size);
     }
+    if (pace.is_due(watermark.allocated())) [[unlikely]] {
+      take_early_fence(stream);
+    }
+    if (has_found_a_step && size > Heap::kLargestSmall) return take_with_planner(stream, size);
     return ordinary->take(identify(stream), size, is_plain(nullptr));
   }
+  void take_early_fence(StreamHandle stream) noexcept;
+  Block* take_with_planner(StreamHandle handle, size_t size);
   Block* take_or_look_for_deferred(const Request& request, size_t size);
   Heap make_heap(const Pool* pool);
 
   size_t large_chunk_ = 0;
-  std::multiset<std::pair<StreamId, size_t>> awaited_;  // the stream and size of each deferred block
+  std::multimap<std::pair<StreamId, size_t>, const Block*> awaited_;  // deferred blocks, by stream and size
 };
 
 }  // namespace lowtide

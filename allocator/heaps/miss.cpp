@@ -27,9 +27,14 @@ Block* Miss::serve(Mutex& mutex) {
     // It comes in finer sizes than a chunk, and under WSL2 from the host's memory once the card is full.
     if (block == nullptr && pressure_ == Reason::kCardFull && pool_ == nullptr &&
         !std::exchange(is_plain_, true))
-      block = carry_out(mutex, {arena().new_site(size_, /*is_tight=*/true)});
+      block = carry_out(mutex, {&arena(), arena().new_site(size_, /*is_tight=*/true)});
   }
   return block;
+}
+
+Arena& Miss::arena() const {
+  const bool is_planned = pool_ == nullptr && !is_plain_ && memory_.may_use_planned_arena(size_);
+  return is_planned ? heap().planned() : heap().arena_for(size_, is_plain_);
 }
 
 void Miss::weigh_pool() {
@@ -44,6 +49,7 @@ Block* Miss::escalate(Mutex& mutex) {
   if (pool_ == nullptr) memory_.watermark.settle(size_);
   if (is_plain_ && !is_capturing()) release_past_threshold(mutex, memory_);
   if (is_plain_ && !is_capturing() && pool_ == nullptr) release_outgrown(mutex, memory_, size_);
+  if (Block* block = consult_planner(mutex)) return block;
   if (Block* block = attempt(mutex, Effort::kUsual)) return block;
   if (Block* block = take_from_lenders()) return block;
   if (is_hopeless()) return nullptr;
@@ -62,25 +68,36 @@ Block* Miss::escalate(Mutex& mutex) {
 
 Block* Miss::attempt(Mutex& mutex, Effort effort) {
   effort_ = effort;
-  for (bool may_wait = memory_.may_disturb() && !is_capturing();; may_wait = false) {
+  // Streams that would run side by side lose far more than any rent by taking turns with their memory.
+  keeps_streams_apart_ = memory_.turns.have_lost_overlap_twice_within(lately()) && !was_refused() &&
+                         !memory_.options.headroom && size_ <= room_for_headroom();
+  Fences& fences = memory_.fences;
+  const Epoch began = fences.now();  // Other threads may free for ever, and this one does not wait for that.
+  for (bool may_wait = memory_.may_disturb();;) {
     if (Block* block = take_what_is_safe()) return block;
-    const Plan plan = make_plan(memory_.fences.safe());
-    const size_t gain = gain_from_waiting(plan);
-    const std::optional<Epoch> fence = may_wait && gain > 0 ? memory_.fences.take() : std::nullopt;
-    if (fence && memory_.fences.has_passed(*fence)) continue;
+    const Proposal proposal = propose(fences.safe());
+    if (proposal.excess == 0) return carry_out(mutex, proposal);
+    meet_watermark();
 
-    const size_t avoidable = std::min(plan.excess, plan.reclaimed + (fence ? gain : 0));
-    if (avoidable > 0 && !was_refused() && memory_.watermark.can_buy(avoidable) &&
-        plan.site.needed <= room_for_headroom()) {
-      return buy(mutex, plan, avoidable);
-    }
+    const std::optional<Wait> better = keeps_streams_apart_ ? std::nullopt : choose_wait(proposal);
+    const bool waits = better && may_wait && fences.safe() < began;
+    const std::optional<Epoch> fence = waits ? fences.covering(better->until) : std::nullopt;
+    if (fence && fences.has_passed(*fence)) continue;
+
+    const size_t gain = better ? better->gain : 0;
+    const size_t avoidable = std::min(proposal.excess, proposal.reclaimed + (fence ? gain : 0));
+    if (may_buy(proposal, avoidable)) return buy(mutex, proposal, avoidable);
     if (fence) {
-      wait(mutex, *fence, gain);
+      if (better->span == proposal.site.place.span)
+        map_ahead(mutex, proposal, round_up(gain, std::max(proposal.arena->grain().chunk, kPage)));
+      may_wait = wait_for_rent(mutex, *fence, gain);
       continue;
     }
-    Block* block = carry_out(mutex, plan);
-    if (block != nullptr && plan.unmet() > 0 && !was_refused())
-      note(Action::kGrow, gain > 0 ? Reason::kNoFence : Reason::kNothingIdle, plan.unmet());
+    const Reason reason = reason_to_grow(proposal, gain);
+    Block* block = carry_out(mutex, proposal);
+    if (block != nullptr && proposal.reclaimed > 0) pay_rent(proposal.rent);
+    if (block != nullptr && proposal.unmet() > 0 && !was_refused())
+      note(Action::kGrow, reason, proposal.unmet());
     return block;
   }
 }
@@ -88,8 +105,11 @@ Block* Miss::attempt(Mutex& mutex, Effort effort) {
 Block* Miss::take_what_is_safe() {
   if (!is_capturing()) memory_.collect();
   if (pool_ != nullptr) return memory_.take_from(*pool_, stream_, size_);
-  adopt(arena().lane(stream_), memory_.search(memory_.fences.safe()));
-  return heap().take(stream_, size_, is_plain_);
+  Lane& lane = arena().lane(stream_);
+  adopt(lane, search(memory_.fences.safe()));
+  if (Block* block = heap().take(stream_, size_, is_plain_)) return block;
+  Block* hole = !is_plain_ ? Layout::best_fit(lane, size_) : nullptr;
+  return hole != nullptr ? lane.layout.take(hole, size_) : nullptr;
 }
 
 Block* Miss::take_from_lenders() {
@@ -100,131 +120,124 @@ Block* Miss::take_from_lenders() {
   return nullptr;
 }
 
-Miss::Plan Miss::make_plan(Epoch safe) const {
-  Search search = memory_.search(safe);
-  search.effort = effort_;
-  Arena& own = arena();
-  Plan plan;
-  if (pool_ != nullptr && !pool_->splits) {
-    plan.site = own.new_site(round_up(size_, kPage), /*is_tight=*/true);
-  } else if (is_plain_ && memory_.surroundings.torch.oversize != kUnlimited) {
-    plan.site = own.new_site(size_, was_refused());  // Any hole that it may have was a hit.
-  } else {
-    // A pool's streams share nothing, so that one graph's growth leaves another's layout alone.
-    const Search for_site = pool_ != nullptr ? Search{.own_regions_only = true} : search;
-    plan.site = find_site(own.lane(stream_), own.grain(), size_, for_site)
-                    .value_or(own.new_site(size_, was_refused()));
+// More misses are likely to follow, so where streams take turns, fences are taken early from now on.
+void Miss::meet_watermark() {
+  if (pool_ != nullptr || size_ <= Heap::kLargestSmall || !memory_.may_fence_early()) return;
+  memory_.pace.on_watermark(memory_.watermark.allocated(), peak(), memory_.turns);
+  for (Arena* each : heap().arenas()) {
+    if (memory_.pace.is_on() && each->category().scale == Scale::kLarge)
+      each->keep_free_times(memory_.fences.now());
   }
-  if (is_capturing()) return plan;
-  plan.excess = plan.site.needed - allowance(plan.site.needed);
-  if (memory_.options.mode != Mode::kMoving || !(memory_.may_disturb() || effort_ >= Effort::kEveryHole))
-    return plan;
-
-  // Its own arena comes first: chunks taken from another band are likely to be wanted back.
-  std::vector<Arena*> sources = memory_.ordinary->arenas();
-  std::stable_partition(sources.begin(), sources.end(), [&](const Arena* source) { return source == &own; });
-  for (Arena* source : sources) {
-    if (source->category().is_plain) continue;  // Freeing a segment would wait for the device.
-    const Span except = source == &own ? own.grain().chunks_under(plan.site.place.span) : Span{};
-    std::vector<Idle> idle = find_idle(*source, source->grain(), plan.unmet(), search, except);
-    plan.reclaimed += total_size(idle);
-    if (!idle.empty()) plan.reclaims.emplace_back(source, std::move(idle));
-  }
-  return plan;
-}
-
-// How much of what a site needs may be created with no thought of reclaiming.
-size_t Miss::allowance(size_t needed) const {
-  if (was_refused()) return 0;
-  const size_t reserved = memory_.ordinary->reserved();
-  size_t room = pool_ != nullptr ? needed : minus_or_zero(memory_.watermark.base_level(size_), reserved);
-  const size_t with_bought = minus_or_zero(memory_.watermark.level(size_), reserved);
-  if (room < needed && with_bought > room) room = std::max(room, std::min(with_bought, room_for_headroom()));
-  return room >= needed ? needed : round_down(room, std::max(arena().grain().chunk, kPage));
-}
-
-size_t Miss::room_for_headroom() const {
-  const driver::CardMemory card = memory_.gpu.memory_with_page_cache();
-  return std::min(minus_or_zero(card.free, Tuning::spared(card.total)), memory_.room_within_limit());
-}
-
-// How much less would be created if everything that has been freed were safe.
-size_t Miss::gain_from_waiting(const Plan& plan) const {
-  if (plan.unmet() == 0) return 0;
-  const size_t deferred = deferred_that_may_serve();
-  const bool deferred_may_serve = deferred >= std::min(size_, std::max(arena().grain().chunk, kPage));
-  const size_t gain = minus_or_zero(plan.unmet(), make_plan(Epoch::kEndOfTime).unmet());
-  return std::min(plan.unmet(), gain + (deferred_may_serve ? deferred : 0));
-}
-
-// A pool's blocks come back only to that pool's stream.
-size_t Miss::deferred_that_may_serve() const {
-  size_t bytes = pool_ != nullptr ? arena().lane(stream_).deferred : 0;
-  for (const Arena* each : memory_.ordinary->arenas()) {
-    for (const auto& [stream, lane] : each->lanes()) bytes += lane.deferred;
-  }
-  return bytes;
 }
 
 // A request that would not fit even in all idle memory flushes nothing, so that probing for a size is cheap.
 bool Miss::is_hopeless() {
   const size_t lacking = minus_or_zero(size_, memory_.meter.reserved() - memory_.meter.live());
-  if (!memory_.supply.returned.empty() || may_be_created(lacking) || driver::segments_may_overflow())
+  if (!memory_.supply.returned.empty() || may_be_created(arena(), lacking) || driver::segments_may_overflow())
     return false;
   pressure_ = Reason::kCardFull;
   return true;
 }
 
 // Creating many chunks only to find the card full would take longer than asking first.
-bool Miss::may_be_created(size_t bytes) const {
+bool Miss::may_be_created(const Arena& in, size_t bytes) const {
   const size_t reserve = leaves_reserve_ && bytes > 0 ? Tuning::kernel_reserve(memory_.card_size, size_) : 0;
   if (reserve > 0) return memory_.supply.can_create(memory_.gpu, bytes + reserve);
   constexpr size_t kMany = 16;
-  const size_t chunk = arena().grain().chunk;
+  const size_t chunk = in.grain().chunk;
   const bool is_in_doubt = bytes > (pressure_ == Reason::kCardFull ? 0 : kMany * chunk);
   return chunk == 0 || !is_in_doubt || memory_.supply.can_create(memory_.gpu, bytes);
 }
 
-void Miss::wait(Mutex& mutex, Epoch fence, size_t gain) {
-  ++memory_.meter.statistics.waits;
-  note(Action::kWait, pressure_, gain);
-  const std::chrono::duration<double, std::micro> lost = memory_.fences.wait(mutex, fence);
-  memory_.watermark.pay_rent(static_cast<double>(memory_.tuning.prices.wait) + lost.count());
+Reason Miss::reason_to_grow(const Proposal& proposal, size_t gain) const {
+  if (keeps_streams_apart_) return Reason::kOverlap;
+  if (gain > 0) return Reason::kNoFence;
+  const bool spares_lead = memory_.pace.is_on() && propose(memory_.fences.now()).unmet() < proposal.unmet();
+  return spares_lead ? Reason::kLead : Reason::kNothingIdle;
 }
 
-Block* Miss::buy(Mutex& mutex, const Plan& plan, size_t bytes) {
-  Block* block = carry_out(mutex, {plan.site});
+bool Miss::may_buy(const Proposal& proposal, size_t bytes) const {
+  const Watermark& watermark = memory_.watermark;
+  const bool may_yet_be_planned = streams_take_turns() && memory_.planner.time_spent_looking() <
+                                                              memory_.tuning.peaks_before_buying * peak();
+  if ((may_yet_be_planned || memory_.planner.is_on_trial()) && size_ > Heap::kLargestSmall) return false;
+  return bytes > 0 && !was_refused() && watermark.can_buy(bytes) &&
+         proposal.site.needed <= room_for_headroom();
+}
+
+// Maps the start of the site, all but `lacking`. Before a wait the card has work to do meanwhile, and after
+// it maybe none.
+void Miss::map_ahead(Mutex& mutex, Proposal proposal, size_t lacking) {
+  const Grain grain = proposal.arena->grain();
+  if (was_refused() || grain.chunk == 0 || lacking == 0 || proposal.site.place.near == nullptr) return;
+  const Span start{proposal.site.place.span.begin, minus_or_zero(size_, lacking)};
+  const std::optional<Site> site = start.size > 0 ? site_at(proposal.arena->lane(stream_), grain, start,
+                                                            memory_.search(memory_.fences.safe()))
+                                                  : std::nullopt;
+  if (!site || site->needed == 0 || site->needed + lacking != proposal.site.needed) return;
+  proposal.site = *site;
+  if (Block* block = carry_out(mutex, proposal)) {
+    proposal.arena->give_back(block, memory_.fences.now());
+    pay_rent(proposal.rent);
+  }
+}
+
+bool Miss::wait(Mutex& mutex, Epoch fence, size_t gain) {
+  ++memory_.meter.statistics.waits;
+  note(Action::kWait, pressure_, gain);
+  memory_.planner.on_wait();
+  return memory_.fences.wait(mutex, fence);
+}
+
+// A wait costs what the card lost. With later fences in flight it still has their work, and has lost little.
+bool Miss::wait_for_rent(Mutex& mutex, Epoch fence, size_t gain) {
+  Fences& fences = memory_.fences;
+  if (memory_.turns.are_long_and_large(peak()) && fences.are_cheap() && fence == fences.ahead_of(0)) {
+    // The fence covers this stream's work, so waiting for that first costs nothing.
+    const bool ran_dry = fences.wait_for_stream(mutex, handle_) != Fences::StreamWait::kGaveUp;
+    if (ran_dry && !fences.has_passed(fence)) memory_.turns.on_lost_overlap();
+  }
+  const bool has_passed = wait(mutex, fence, gain);
+  pay_rent(static_cast<double>(memory_.tuning.prices.wait) /
+           static_cast<double>(has_passed ? 1 + fences.in_flight() : 1));
+  return has_passed;
+}
+
+void Miss::pay_rent(double microseconds) {
+  memory_.watermark.pay_rent(microseconds);
+  succeeds([&] { memory_.planner.on_rent(); });
+}
+
+Block* Miss::buy(Mutex& mutex, const Proposal& proposal, size_t bytes) {
+  Block* block = carry_out(mutex, {proposal.arena, proposal.site});
   if (block == nullptr) return nullptr;
   note(Action::kBuy, Reason::kDebt, bytes);
   memory_.watermark.buy(bytes, memory_.ordinary->reserved(), size_);
-  // If another stream could adopt it, this one would be left waiting as before.
-  block->lane->keeps += plan.excess;
   return block;
 }
 
-Block* Miss::carry_out(Mutex& mutex, const Plan& plan) {
-  Arena& own = arena();
+Block* Miss::carry_out(Mutex& mutex, const Proposal& proposal) {
+  LOWTIDE_CHECK_OP(proposal.freed_in, <=, memory_.fences.safe());
+  Arena& own = *proposal.arena;
   const size_t chunk = own.grain().chunk;
-  const size_t growth = minus_or_zero(plan.site.needed, plan.reclaimed);
+  const size_t growth = minus_or_zero(proposal.site.needed, proposal.reclaimed);
   const auto refused = [&](Reason reason) {
     pressure_ = reason;
     return nullptr;
   };
   if (growth > memory_.room_within_limit()) return refused(Reason::kLimit);
-  if (!may_be_created(growth)) return refused(Reason::kCardFull);
+  if (!may_be_created(own, growth)) return refused(Reason::kCardFull);
 
   const Finally afterwards([&] { memory_.supply.release(); });
-  for (const auto& [source, idle] : plan.reclaims) {
+  for (const auto& [source, idle] : proposal.reclaims) {
     source->give_up(idle);
     const bool moves = source->grain().chunk == chunk;
     const size_t count = total_size(idle) / source->grain().chunk;
     memory_.meter.statistics.moves += moves ? count : 0;
     note(moves ? Action::kMove : Action::kRecreate, pressure_, total_size(idle));
-    const Prices& prices = memory_.tuning.prices;
-    memory_.watermark.pay_rent(static_cast<double>(count * (moves ? prices.move : prices.recreate)));
   }
   memory_.supply.release(/*except_size=*/chunk);
-  if (Block* block = own.build(mutex, plan.site, handle_, is_capturing())) return block;
+  if (Block* block = own.build(mutex, proposal.site, handle_, is_capturing())) return block;
   return refused(pool_ != nullptr && pool_->source != nullptr ? Reason::kSubAllocator : Reason::kCardFull);
 }
 

@@ -98,9 +98,10 @@ void release_spilled_if_idle(Mutex& mutex, Memory& memory) {
   if (++memory.ticks_since_a_spill < Watermark::kTicks || !memory.may_disturb()) return;
   if (memory.captures.any_open() || driver::is_capturing(nullptr)) return;
   memory.collect();
-  if (memory.fences.in_flight()) return;
+  if (memory.fences.in_flight() > 0 && memory.fences.safe() < memory.spilled_may_go_at) return;
   release(memory, *memory.spilled, kUnlimited, memory.search(memory.fences.safe()));
-  if (memory.spilled->idle() > 0 || !memory.deferred.empty()) memory.fences.take();  // for the next tick
+  if (memory.spilled->idle() > 0 || !memory.deferred.empty())
+    memory.spilled_may_go_at = memory.fences.take().value_or(Epoch::kEndOfTime);
   if (std::ranges::any_of(memory.supply.returned, &Supply::Returned::is_on_host))
     free_segments(mutex, memory);
 }
@@ -125,8 +126,7 @@ void release_outgrown(Mutex& mutex, Memory& memory, size_t request) {
   const std::optional<Epoch> fence = memory.ordinary->idle() > 0 ? memory.fences.take() : std::nullopt;
   if (!fence) return;
   ++memory.meter.statistics.waits;
-  memory.fences.wait(mutex, *fence);
-  if (memory.fences.safe() < *fence || memory.captures.any_open()) return;
+  if (!memory.fences.wait(mutex, *fence)) return;
   release(memory, *memory.ordinary, kUnlimited, memory.search(memory.fences.safe()));
   free_segments(mutex, memory);
 }
@@ -166,7 +166,7 @@ void release_unneeded(Mutex& mutex, Memory& memory) {
   release_pools(mutex, memory, chosen);
   const bool has_more = set_aside(heap, excess(), search(Epoch::kEndOfTime)) ||
                         (excess() > 0 && !memory.deferred.empty()) || any_pool_has_idle(memory, chosen);
-  if (has_more && !memory.fences.in_flight()) memory.fences.take();  // for the next tick
+  if (has_more && memory.fences.in_flight() == 0) memory.fences.take();  // for the next tick
   if (is_idle) free_segments(mutex, memory);
 }
 

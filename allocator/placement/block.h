@@ -32,8 +32,9 @@ struct Block : TaggedBlock {
 
   // While live or deferred. Placement reads none of these.
   Block* next_in_bucket = nullptr;
-  size_t requested = 0;  // A hole keeps that of the block which last began it.
-  uint32_t capture = 0;  // Captures::serial() when it was allocated
+  size_t requested = 0;    // A hole keeps that of the block which last began it.
+  uint32_t capture = 0;    // Captures::serial() when it was allocated
+  uint32_t logged_as = 0;  // by the planner
   bool used_by_other_streams = false;
 
   BlockState state = BlockState::kVacant;

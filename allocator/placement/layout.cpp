@@ -2,7 +2,7 @@
 
 #include <utility>
 
-#include "base/log.h"
+#include "base/failures.h"
 
 namespace lowtide {
 
@@ -14,6 +14,10 @@ Layout::~Layout() {
 
 Lane& Layout::find_or_add_lane(StreamId stream) {
   return lanes_.try_emplace(stream, *this, stream).first->second;
+}
+
+[[gnu::noinline]] void Layout::note_free_time(const Block& hole) noexcept {
+  if (!succeeds([&] { free_times_->assign(hole.span(), hole.freed_in); })) drop_free_times();
 }
 
 void Layout::drop_unused_lanes() {
@@ -66,6 +70,15 @@ Block* Layout::block_at(Address address) const {
   Block* block = above != regions_.begin() ? std::prev(above)->second.first : nullptr;
   while (block != nullptr && block->end() <= address) block = block->next;
   return block;
+}
+
+std::optional<Address> Layout::unused_region(size_t size) const {
+  for (const auto& [begin, region] : regions_) {
+    const Block* block = region.first;
+    while (is_vacant(block) || (block != nullptr && block->state == BlockState::kFree)) block = block->next;
+    if (block == nullptr && region.span.size >= size) return begin;
+  }
+  return std::nullopt;
 }
 
 bool Layout::backs(Span span) const {

@@ -3,9 +3,11 @@
 
 #include <algorithm>
 #include <map>
+#include <optional>
 #include <unordered_map>
 #include <utility>
 
+#include "base/address_map.h"
 #include "placement/block_store.h"
 #include "placement/size_classes.h"
 
@@ -21,8 +23,6 @@ struct Lane {
   Layout& layout;
   const StreamId stream;
   size_t blocks_out = 0;  // live or deferred
-  size_t deferred = 0;    // bytes
-  size_t keeps = 0;       // free bytes that other lanes do not adopt
   SizeClasses free;
 };
 
@@ -59,6 +59,13 @@ class Layout {
     return block;
   }
 
+  // The lane's hole that holds the whole span, or null.
+  static Block* hole_over(const Lane& lane, Span span) {
+    Block* hole = lane.free.best_fit(span.size);
+    while (hole != nullptr && common(hole->span(), span) != span) hole = lane.free.after(hole);
+    return hole;
+  }
+
   static bool is_tail(const Block& hole) { return is_vacant(hole.next) && hole.next->next == nullptr; }
 
   // Makes the start of a hole a live block.
@@ -75,8 +82,28 @@ class Layout {
   void give_back(Block* block, Epoch freed_in) noexcept {
     --block->lane->blocks_out;
     block->state = BlockState::kFree;
-    block->freed_in = freed_in;
+    mark_freed(block, freed_in);
     block->lane->free.insert(merged(block));
+  }
+
+  void mark_freed(Block* hole, Epoch freed_in) noexcept {
+    hole->freed_in = freed_in;
+    if (free_times_) [[unlikely]] {
+      note_free_time(*hole);
+    }
+  }
+  // A hole knows only the newest free that went into it, so a busy stream's holes are always new, though most
+  // of their memory may have been idle for long. After this call the time of each part is kept too.
+  void keep_free_times(Epoch now) {
+    if (!free_times_) free_times_.emplace(now);
+  }
+  void drop_free_times() { free_times_.reset(); }
+  // Visits part of a hole piece by piece, each with the epoch in which it was freed.
+  template <class Visit>
+  void for_each_free_time(const Block& hole, Span part, const Visit& visit) const {
+    if (!free_times_) return visit(part, hole.freed_in);
+    free_times_->for_each(
+        part, [&](Span piece, Epoch freed_in) { visit(piece, std::min(freed_in, hole.freed_in)); });
   }
 
   // Adds vacant addresses, and returns them as one block. Blocks of different regions never merge.
@@ -106,6 +133,10 @@ class Layout {
       for (Block* block = region.first; block != nullptr; block = block->next) visit(block);
     }
   }
+
+  // The start of a region of this size or more that has no block in use.
+  std::optional<Address> unused_region(size_t size) const;
+  size_t region_count() const { return regions_.size(); }
 
   // Both walk the address's region, so they are for rare requests.
   Block* block_at(Address address) const;
@@ -175,6 +206,7 @@ class Layout {
 
   Block* isolate(Block* near, Span span, BlockState expected);
   Block* relabel(Block* block, BlockState state, Lane* lane) noexcept;
+  void note_free_time(const Block& hole) noexcept;
   Lane& find_or_add_lane(StreamId stream);
 
   BlockStore& store_;
@@ -182,6 +214,7 @@ class Layout {
   std::unordered_map<StreamId, Lane> lanes_;
   SizeTree vacancies_;
   std::map<Address, Region> regions_;
+  std::optional<AddressMap<Epoch>> free_times_;
   uint32_t regions_added_ = 0;
 };
 

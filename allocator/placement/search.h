@@ -34,6 +34,7 @@ enum class Effort : uint8_t {
 struct Search {
   Epoch safe = Epoch::kNeverUsed;  // blocks freed by then may be given to any stream, or unmapped
   const std::multiset<StreamId>* anchored = nullptr;  // but not those of these streams
+  std::optional<StreamId> only = {};                  // nor, if one is given, those of any other stream
   Effort effort = Effort::kUsual;
   bool own_regions_only = false;  // a site must be in a region that its stream began
   size_t least_segment = 0;       // a plain segment counts as idle only if it is this large
@@ -47,19 +48,21 @@ struct Place {
 
 struct Site {
   Place place;  // its block lies outside the run, so it outlasts the fills and vacates that prepare the site
-  size_t needed = 0;  // bytes of memory to add
+  size_t needed = 0;                   // bytes of memory to add
+  Epoch freed_in = Epoch::kNeverUsed;  // of the newest part that another stream freed
 };
 
 // Whole chunks that nothing uses, and the free addresses that become vacant when they go.
 struct Idle {
   Place place;
   Span memory;
+  Epoch freed_in;  // of its newest part
 };
 
 size_t total_size(const std::vector<Idle>& idle);
 
-// Gives a lane the safe holes of the others, less what each keeps. Together they merge. An anchored lane
-// would never give them back, so it gets none.
+// Gives a lane the safe holes of the others. Together they merge. An anchored lane would never give them
+// back, so it gets none.
 void adopt(Lane& lane, const Search& search);
 
 // Of the runs that a lane may use, the one whose start needs the least memory for `size` bytes. Of equals it

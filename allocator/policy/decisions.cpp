@@ -8,9 +8,11 @@
 namespace lowtide {
 
 void Decisions::note(Action action, Reason reason, size_t bytes, size_t request) noexcept {
-  static constexpr std::array kActions = {"move", "recreate", "wait", "buy", "grow", "spill", "refuse"};
-  static constexpr std::array kReasons = {"watermark", "card full",    "limit",   "sub-allocator",
-                                          "debt",      "nothing idle", "no fence"};
+  static constexpr std::array kActions = {"move", "recreate", "wait",  "buy",
+                                          "grow", "plan",     "spill", "refuse"};
+  static constexpr std::array kReasons = {"watermark",    "card full",    "limit", "sub-allocator",
+                                          "debt",         "step repeats", "lead",  "overlap",
+                                          "nothing idle", "no fence"};
   succeeds([&] {
     Decision& total = counts_[{action, reason}];
     total = {kActions.at(static_cast<size_t>(action)), kReasons.at(static_cast<size_t>(reason)),

@@ -7,7 +7,7 @@
 
 namespace lowtide {
 
-enum class Action : uint8_t { kMove, kRecreate, kWait, kBuy, kGrow, kSpill, kRefuse };
+enum class Action : uint8_t { kMove, kRecreate, kWait, kBuy, kGrow, kPlan, kSpill, kRefuse };
 
 enum class Reason : uint8_t {
   kWatermark,     // growing would pass it
@@ -15,6 +15,9 @@ enum class Reason : uint8_t {
   kLimit,         // the user's
   kSubAllocator,  // a pool's own allocator refused
   kDebt,          // rent has added up to the price
+  kRepeats,       // the step does
+  kLead,          // reclaiming would cost the host its lead over the card
+  kOverlap,       // streams would run side by side
   kNothingIdle,
   kNoFence,  // idle memory may still be in use, and the fence that would tell is late or cannot be taken
 };

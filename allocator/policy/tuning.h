@@ -24,12 +24,19 @@ struct Tuning {
 
   // The share of the live peak that is held beyond it for nothing. Placement seldom needs less.
   double headroom = 0.01;
+  // The same where streams share memory, and reclaiming would cost the host its lead. All that the driver
+  // does afterwards would then be done while the card waits.
+  double headroom_for_lead = 0.04;
+  // Where streams share memory, nothing large is bought until so many peaks have been allocated. By then
+  // a step that repeats has a plan, which needs less.
+  size_t peaks_before_buying = 128;
+  bool plans = true;
   Prices prices;
   // The debt that buys a MiB of headroom: what moving it fifty times costs.
   double price_of_mib = 180;
   // The debt that each GiB allocated pays off: under 1% of the time to write and read it.
   double drain_per_gib = 8;
-  // A fence may wait on this very host. The nth that does so gets this long over n.
+  // The longest that the host waits for a card that makes no progress.
   std::chrono::duration<double> deadline{1};
 
   size_t large_chunk(size_t card) const {

@@ -24,7 +24,7 @@ void Watermark::settle(size_t request) {
 
 void Watermark::buy(size_t bytes, size_t reserved, size_t request) {
   account_.debt = std::max(0.0, account_.debt - price(bytes));
-  account_.headroom = std::max(account_.headroom, minus_or_zero(reserved, peak_with(request)));
+  raise(minus_or_zero(reserved, peak_with(request)));
 }
 
 void Watermark::forget_peak() {

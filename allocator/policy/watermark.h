@@ -24,6 +24,7 @@ class Watermark {
     live_ += bytes;
     peak_ = std::max(peak_, live_);
   }
+  uint64_t allocated() const { return allocated_; }
   void on_free(size_t bytes) { live_ -= bytes; }
 
   // However small the peak, it ends somewhere in a large chunk and in a small one.
@@ -44,6 +45,9 @@ class Watermark {
   }
   // Pays for `bytes`, and raises the watermark to what is now held.
   void buy(size_t bytes, size_t reserved, size_t request);
+
+  // The same for memory that a plan needs, which costs no debt.
+  void raise(size_t headroom) { account_.headroom = std::max(account_.headroom, headroom); }
 
   // Starts the peak again from what is live. The account stays, or a program that empties the cache in every
   // step would pay the same rent in every step.

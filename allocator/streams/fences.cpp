@@ -58,13 +58,14 @@ bool Fences::attempt(const Step& step) noexcept {
 }
 
 std::optional<Epoch> Fences::take() noexcept {
-  if (captures_.any_open() || find(overdue_) != in_flight_.end()) return std::nullopt;
+  if (captures_.any_open() || is_overdue()) return std::nullopt;
   std::optional<Epoch> fence;
   attempt([&] {
     // Another library's capture shows here, unless its stream is non-blocking.
     if (driver::is_capturing(nullptr)) return;
     driver::Event event =
         events_.record([&](driver::Event unrecorded) { return driver::record_on_context(unrecorded, gpu_); });
+    are_events_ = event != nullptr;
     in_flight_.push_back(
         {now_, event, event == nullptr ? synchronize_on_a_thread(gpu_) : decltype(Fence::thread)()});
     fence = std::exchange(now_, next(now_));
@@ -72,13 +73,20 @@ std::optional<Epoch> Fences::take() noexcept {
   return fence;
 }
 
+std::optional<Epoch> Fences::covering(Epoch epoch) noexcept {
+  const auto oldest = std::ranges::lower_bound(in_flight_, epoch, {}, &Fence::epoch);
+  if (oldest == in_flight_.end()) return take();
+  return !is_overdue() ? std::optional(oldest->epoch) : std::nullopt;
+}
+
 void Fences::poll() {
-  while (in_flight() && has_passed(in_flight_.front().epoch)) {
+  while (!in_flight_.empty() && has_passed(in_flight_.front().epoch)) {
   }
 }
 
 std::deque<Fences::Fence>::iterator Fences::find(Epoch fence) {
-  return std::ranges::find(in_flight_, fence, &Fence::epoch);
+  const auto found = std::ranges::lower_bound(in_flight_, fence, {}, &Fence::epoch);
+  return found != in_flight_.end() && found->epoch == fence ? found : in_flight_.end();
 }
 
 // It asks about that fence alone, since each covers those before it.
@@ -95,20 +103,38 @@ bool Fences::has_passed(Epoch fence) {
 
 // The fence may cover a posted receive that ends only after this host's next send. So the host polls, with a
 // deadline, and no stream is ever made to wait on it.
-Fences::Seconds Fences::wait(Mutex& mutex, Epoch fence) {
-  const Seconds deadline = first_deadline_ / (1 + timeouts_);
-  const auto start = std::chrono::steady_clock::now();
-  while (!has_passed(fence) && find(fence) != in_flight_.end() && !captures_.any_open()) {
-    const Seconds waited = std::chrono::steady_clock::now() - start;
-    if (waited > deadline) {
-      overdue_ = std::max(overdue_, fence);
-      ++timeouts_;
-      return deadline;
+template <class IsOver>
+bool Fences::poll_until(Mutex& mutex, const IsOver& is_over) {
+  const auto now = std::chrono::steady_clock::now;
+  for (auto start = now(); !captures_.any_open();) {
+    const Deadline::Seconds waited = now() - start;
+    if (is_over()) return deadline_.on_success(waited, now()), true;
+    if (waited > deadline_.at(now())) {
+      const Epoch before = safe_;
+      poll();
+      if (safe_ == before) return deadline_.on_timeout(now()), false;
+      start = now();  // The card is far behind, but getting on.
     }
     unlocked(mutex,
              [&] { waited < 4 * kNap ? std::this_thread::yield() : std::this_thread::sleep_for(kNap); });
   }
-  return {};
+  return false;
+}
+
+bool Fences::wait(Mutex& mutex, Epoch fence) {
+  const bool is_over =
+      poll_until(mutex, [&] { return has_passed(fence) || find(fence) == in_flight_.end(); });
+  if (!is_over && !captures_.any_open() && in_flight() > 0) overdue_ = in_flight_.front().epoch;
+  return safe_ >= fence && !captures_.any_open();
+}
+
+Fences::StreamWait Fences::wait_for_stream(Mutex& mutex, StreamHandle stream) {
+  driver::Event event = events_.record(
+      [&](driver::Event unrecorded) { return driver::record_on_stream(unrecorded, stream), true; });
+  const Finally afterwards([&] { succeeds([&] { events_.give_back(event); }); });
+  if (driver::has_finished(event)) return StreamWait::kWasIdle;
+  return poll_until(mutex, [&] { return driver::has_finished(event); }) ? StreamWait::kCaughtUp
+                                                                        : StreamWait::kGaveUp;
 }
 
 Epoch Fences::synchronize(Mutex& mutex, std::set<driver::Gpu*> others) {
@@ -123,12 +149,13 @@ Epoch Fences::synchronize(Mutex& mutex, std::set<driver::Gpu*> others) {
 
 // One that is still running after the deadline has long been in the driver, where it does no harm.
 void Fences::let_threads_end(Mutex& mutex) {
-  if (!in_flight() || !is_running(in_flight_.back().thread)) return;
-  unlocked(mutex, [&, thread = in_flight_.back().thread] { thread.wait_for(first_deadline_); });
+  if (in_flight_.empty() || !is_running(in_flight_.back().thread)) return;
+  unlocked(mutex,
+           [thread = in_flight_.back().thread, longest = deadline_.longest()] { thread.wait_for(longest); });
 }
 
 void Fences::pass(Epoch epoch) {
-  for (; in_flight() && in_flight_.front().epoch <= epoch; in_flight_.pop_front()) {
+  for (; !in_flight_.empty() && in_flight_.front().epoch <= epoch; in_flight_.pop_front()) {
     if (in_flight_.front().event != nullptr) events_.give_back(in_flight_.front().event);
   }
   safe_ = std::max(safe_, epoch);

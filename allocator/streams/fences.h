@@ -1,8 +1,9 @@
 // When freed memory is safe for another stream, or to unmap.
 //
 // The allocator cannot know who still reads a freed block. A correct program may read it on a second stream
-// with no record_stream, and join the streams only before the first one next allocates. So no event on the
-// block's own stream proves anything: only a fence over the whole context, taken after the free, does.
+// with no record_stream, and join the streams only before the first one next writes, which may be after it
+// has allocated again. So no event on the block's own stream proves anything: only a fence over the whole
+// context, taken after the free, does.
 #pragma once
 
 #include <deque>
@@ -12,6 +13,7 @@
 
 #include "base/units.h"
 #include "streams/captures.h"
+#include "streams/deadline.h"
 #include "streams/event_pool.h"
 
 namespace lowtide {
@@ -19,10 +21,8 @@ namespace lowtide {
 // Every call that reaches the driver needs a ContextScope.
 class Fences {
  public:
-  using Seconds = std::chrono::duration<double>;
-
-  Fences(driver::Gpu& gpu, Captures& captures, Seconds first_deadline)
-      : gpu_(gpu), captures_(captures), first_deadline_(first_deadline) {}
+  Fences(driver::Gpu& gpu, Captures& captures, Deadline::Seconds deadline)
+      : gpu_(gpu), captures_(captures), deadline_(deadline) {}
   ~Fences();
 
   // The epoch of a block freed now.
@@ -30,18 +30,27 @@ class Fences {
   // Memory freed in this epoch or before is no longer used by any work.
   Epoch safe() const { return safe_; }
 
-  bool in_flight() const { return !in_flight_.empty(); }
+  size_t in_flight() const { return in_flight_.size(); }
+  // The fence in flight that has so many after it.
+  Epoch ahead_of(size_t later) const { return in_flight_[in_flight_.size() - 1 - later].epoch; }
+  // Whether a fence is only an event, and so may be taken in case it is needed.
+  bool are_cheap() const { return are_events_ && !has_failed_; }
   // Then another library captures streams that cannot be seen, and may do so again.
   bool has_broken_a_capture() const { return has_broken_a_capture_; }
 
   // Ends the epoch with a fence, and returns it. Nothing during a capture, while an earlier fence is overdue,
   // or if the driver refuses: a fence only ever saves memory, so the caller does without.
   std::optional<Epoch> take() noexcept;
+  // The oldest fence that makes the epoch safe. It is taken now if there is none.
+  std::optional<Epoch> covering(Epoch epoch) noexcept;
   // Advances safe() past the fences that have passed. It never blocks.
   void poll();
   bool has_passed(Epoch fence);
-  // Waits for a fence, unlocked. Returns the time lost if that ran past the deadline, or else zero.
-  Seconds wait(Mutex& mutex, Epoch fence) LOWTIDE_REQUIRES(mutex);
+  // Waits for a fence, unlocked. False if the deadline came first, or a capture began.
+  bool wait(Mutex& mutex, Epoch fence) LOWTIDE_REQUIRES(mutex);
+  // The same for the work that one stream has now. It must be that of a request under way.
+  enum class StreamWait : uint8_t { kWasIdle, kCaughtUp, kGaveUp };
+  StreamWait wait_for_stream(Mutex& mutex, StreamHandle stream) LOWTIDE_REQUIRES(mutex);
   // Blocks, unlocked, until this device and the others are idle. Returns the epoch that this made safe.
   Epoch synchronize(Mutex& mutex, std::set<driver::Gpu*> others) LOWTIDE_REQUIRES(mutex);
 
@@ -61,14 +70,16 @@ class Fences {
 
   template <class Step>
   bool attempt(const Step& step) noexcept;
+  template <class IsOver>
+  bool poll_until(Mutex& mutex, const IsOver& is_over) LOWTIDE_REQUIRES(mutex);
   std::deque<Fence>::iterator find(Epoch fence);
-
+  bool is_overdue() { return find(overdue_) != in_flight_.end(); }
   void pass(Epoch epoch);
 
   driver::Gpu& gpu_;
   Captures& captures_;
-  const Seconds first_deadline_;
-  int timeouts_ = 0;
+  Deadline deadline_;
+  bool are_events_ = true;
   bool has_broken_a_capture_ = false;
   bool has_failed_ = false;
   Epoch now_ = Epoch::kFirst;

@@ -39,7 +39,7 @@ struct Statistics {
 
 // How often misses did one thing for one reason.
 struct Decision {
-  std::string_view action;  // "move", "recreate", "wait", "buy", "grow", "spill" or "refuse"
+  std::string_view action;  // "move", "recreate", "wait", "buy", "grow", "plan", "spill" or "refuse"
   std::string_view reason;
   uint64_t count = 0;
   uint64_t bytes = 0;

@@ -7,6 +7,7 @@
 
 #include "driver/error.h"
 #include "fixture.h"
+#include "sharded_job.h"
 
 namespace lowtide::testing {
 namespace {
@@ -192,6 +193,30 @@ TEST_P(FaultSweepTest, ANeighbourTakesTheRestOfTheCardBeforeEachStep) {
     scenario.expect_full_recovery();
   }
   EXPECT_GT(setbacks, 0);
+}
+
+// The calls of early fences, of the trial and of following the plan. A sample of them meets each kind often.
+TEST(PlanFaultSweepTest, DriverCallsFailOnceWhileAStepIsPlanned) {
+  const auto run = [](std::optional<size_t> position) {
+    Card card({.mib = 8192, .lag = 100});
+    ShardedJob job(card, 30 * kMiB);
+    for (int step = 0; step < 3; ++step) job.step();
+    const size_t before = lowtide_sim_calls(nullptr);
+    if (position) lowtide_sim_fail(nullptr, *position, 1, *position % 2 == 0 ? kUnknownError : kOutOfMemory);
+    for (int step = 0; step < 4; ++step) job.step();
+    const size_t calls = lowtide_sim_calls(nullptr) - before;
+    EXPECT_LE(job.failures(), position ? 1 : 0);
+    EXPECT_TRUE(position || card.decided("plan", "step repeats") == 1);
+    lowtide_sim_clear_faults();
+    card->check_invariants();
+    EXPECT_TRUE(card.closes_cleanly());
+    EXPECT_EQ(lowtide_sim_hazards(), 0) << lowtide_sim_last_hazard();
+    return calls;
+  };
+  for (size_t position = 0, calls = run(std::nullopt); position < calls && !HasFailure(); position += 37) {
+    SCOPED_TRACE("driver call " + std::to_string(position));
+    run(position);
+  }
 }
 
 INSTANTIATE_TEST_SUITE_P(Modes, FaultSweepTest,

@@ -64,9 +64,8 @@ TEST_F(LayoutTest, AnotherLaneGetsAHoleOnlyOnceItIsSafe) {
   EXPECT_EQ(find_site(other, kGrain, kChunk, {Epoch::kFirst})->needed, 0);
   adopt(other, {Epoch::kNeverUsed});
   EXPECT_TRUE(other.free.empty());
-  lane.keeps = 56 * kMiB;
   adopt(other, {Epoch::kFirst});
-  EXPECT_EQ(other.free.bytes(), 200 * kMiB);
+  EXPECT_EQ(other.free.bytes(), 256 * kMiB);
 }
 
 TEST_F(LayoutTest, OnlyAHoleOfSeveralChunksIsWorthCutting) {

@@ -11,7 +11,7 @@ namespace {
 class ModelTest : public ::testing::TestWithParam<int> {};
 
 TEST_P(ModelTest, RandomProgramsMatchTheShadow) {
-  constexpr int kSeedsPerTest = 25;
+  constexpr int kSeedsPerTest = 40;
   Model::Reached total;
   for (int seed = GetParam() * kSeedsPerTest; seed < (GetParam() + 1) * kSeedsPerTest; ++seed) {
     std::fprintf(stderr, "seed %d\n", seed);
@@ -24,7 +24,7 @@ TEST_P(ModelTest, RandomProgramsMatchTheShadow) {
        {"moves", "waits", "out of memory", "justified refusals", "driver errors", "replays",
         "allocations in a pool", "loans from a pool", "restored checkpoints", "blocks shared again",
         "blocks received", "destroyed streams", "blocks at chosen addresses", "purchases", "judged trims",
-        "changes of settings", "plain blocks", "spills"}) {
+        "changes of settings", "plain blocks", "spills", "plans"}) {
     EXPECT_GT(total[what], 0) << what;
   }
 }

@@ -1,6 +1,7 @@
 #include <thread>
 
 #include "fixture.h"
+#include "sharded_job.h"
 
 namespace lowtide::testing {
 namespace {
@@ -209,23 +210,6 @@ TEST_F(StreamsTest, ABlockingCallHoldsCapturesBack) {
   EXPECT_TRUE(has_begun);
 }
 
-TEST_F(StreamsTest, EachTimeoutShortensTheDeadline) {
-  Card card;
-  const driver::ContextScope scope(card.gpu());
-  Mutex mutex;
-  Captures captures;
-  Fences fences(card.gpu(), captures, std::chrono::milliseconds(6));
-  StreamHandle receiver = new_stream();
-  const Lock lock(mutex);
-  for (const double seconds : {0.006, 0.003, 0.002}) {
-    lowtide_sim_block(receiver);
-    EXPECT_DOUBLE_EQ(fences.wait(mutex, *fences.take()).count(), seconds);
-    EXPECT_FALSE(fences.take());
-    lowtide_sim_unblock(receiver);
-    fences.synchronize(mutex, {});
-  }
-}
-
 TEST_F(StreamsTest, ASmallDeferredBlockDoesNotMakeALargeMissWait) {
   Card card;
   StreamHandle reader = new_stream();
@@ -400,6 +384,23 @@ TEST_F(StreamsTest, APoolsDeferredBlockDoesNotMakeAnOrdinaryMissWait) {
   card.use(20 * kMiB);
   card.use(20 * kMiB);
   EXPECT_EQ(card->statistics().waits, 0);
+}
+
+TEST_F(StreamsTest, AnotherThreadAllocatesWhileAStepIsPlannedAndFollowed) {
+  Card card({.mib = 16 * kKiB, .lag = 100});
+  std::atomic<int> steps{0};
+  std::jthread other([&](const std::stop_token& stop) {
+    StreamHandle stream = new_stream();
+    while (!stop.stop_requested()) {
+      card->free(card.use(steps % 12 < 10 ? kKiB : 20 * kMiB, stream));
+      std::this_thread::yield();
+    }
+  });
+  ShardedJob job(card, 30 * kMiB);
+  for (; steps < 36; ++steps) job.step();
+  EXPECT_EQ(job.failures(), 0);
+  EXPECT_GT(card.decided("plan", "step repeats"), 0);
+  card->check_invariants();
 }
 
 }  // namespace

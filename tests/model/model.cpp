@@ -30,8 +30,7 @@ Model::Live::iterator Model::choose_block() {
   return std::next(live_.begin(), static_cast<ptrdiff_t>(choose_(live_.size())));
 }
 
-size_t Model::choose_joined_stream() {
-  const size_t index = choose_(streams_.size());
+size_t Model::joined(size_t index) {
   Stream& stream = streams_[index];
   for (StreamHandle reader : std::exchange(stream.must_join, {})) lowtide_sim_order(0, stream.handle, reader);
   return index;
@@ -39,8 +38,9 @@ size_t Model::choose_joined_stream() {
 
 void Model::step() {
   // The weights add up to 256, so that one byte of a fuzzer's input names an operation.
-  static constexpr std::array<std::pair<size_t, void (Model::*)()>, 18> kOperations{{
-      {91, &Model::allocate},
+  static constexpr std::array<std::pair<size_t, void (Model::*)()>, 19> kOperations{{
+      {90, &Model::allocate},
+      {1, &Model::repeat_a_step},
       {80, &Model::free_some_block},
       {20, &Model::read_elsewhere_and_free},
       {18, &Model::record_another_stream},
@@ -74,12 +74,16 @@ void Model::step() {
 
 void Model::allocate_in(PoolId pool) {
   const size_t stream = choose_joined_stream();
-  const size_t bytes = choose_size();
+  allocate_in(pool, stream, choose_size());
+}
+
+Address Model::allocate_in(PoolId pool, size_t stream, size_t bytes) {
   const auto owner = static_cast<OwnerId>(last_mark_ % 5);
   const Address block = card_->allocate({bytes, streams_[stream].handle, {owner}}).address;
   if (block == Address::kNull) {
     ++out_of_memory_;
-    return pool == PoolId{} ? check_does_not_fit(bytes) : void();
+    if (pool == PoolId{}) check_does_not_fit(bytes);
+    return block;
   }
   const PoolId source = card_->backing_of(block)->pool;
   if (source == kSpillPool) {
@@ -92,6 +96,7 @@ void Model::allocate_in(PoolId pool) {
     ++reached_["loans from a pool"];
   }
   admit(block, {bytes, 0, stream, owner, source});
+  return block;
 }
 
 void Model::allocate_where_a_block_was() {
@@ -131,8 +136,11 @@ void Model::free(Live::iterator block) {
 // allocates.
 void Model::read_elsewhere_and_free() {
   const auto block = choose_block();
+  read_and_free(block, streams_[choose_(streams_.size())].handle);
+}
+
+void Model::read_and_free(Live::iterator block, StreamHandle reader) {
   Stream& owner = streams_[block->second.stream];
-  StreamHandle reader = streams_[choose_(streams_.size())].handle;
   lowtide_sim_order(0, reader, owner.handle);
   lowtide_sim_touch(0, reader, pointer_to(block->first), block->second.bytes, 0);
   owner.must_join.push_back(reader);
@@ -140,8 +148,12 @@ void Model::read_elsewhere_and_free() {
 }
 
 void Model::record_another_stream() {
-  auto& [block, shadow] = *choose_block();
-  StreamHandle reader = streams_[choose_(streams_.size())].handle;
+  const auto block = choose_block();
+  record(block, streams_[choose_(streams_.size())].handle);
+}
+
+void Model::record(Live::iterator live, StreamHandle reader) {
+  auto& [block, shadow] = *live;
   LOWTIDE_CHECK(card_->record_stream(block, card_.gpu(), reader));
   shadow.recorded.push_back(reader);
   lowtide_sim_order(0, reader, streams_[shadow.stream].handle);
@@ -224,6 +236,7 @@ Model::Reached Model::finish() {
   LOWTIDE_CHECK_OP(lowtide_sim_hazards(), ==, 0);
   reached_["moves"] = card_->statistics().moves;
   reached_["waits"] = card_->statistics().waits;
+  reached_["plans"] = card_.decided("plan", "step repeats");
   reached_["purchases"] = card_.decided("buy", "debt");
   reached_["out of memory"] = out_of_memory_;
   LOWTIDE_CHECK(card_.closes_cleanly());

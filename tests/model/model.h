@@ -1,6 +1,7 @@
 // A correct but erratic CUDA program, and a shadow of what the allocator must have done for it.
 //   model.cpp         the choice of an operation; blocks, streams, limits and faults
 //   model_pools.cpp   graphs, memory pools, checkpoints and sharing
+//   model_steps.cpp   a step that repeats
 //   model_checks.cpp  what must hold afterwards
 #pragma once
 
@@ -61,16 +62,21 @@ class Model {
   size_t choose_size();
   Live::iterator choose_block();
   // Readies a stream to allocate, and returns its index.
-  size_t choose_joined_stream();
+  size_t joined(size_t index);
+  size_t choose_joined_stream() { return joined(choose_(streams_.size())); }
 
   void allocate() { allocate_in({}); }
   void allocate_in(PoolId pool);
+  Address allocate_in(PoolId pool, size_t stream, size_t bytes);
   void allocate_where_a_block_was();
   void admit(Address block, Shadow shadow);
   void free_some_block() { free(choose_block()); }
   void free(Live::iterator block);
   void read_elsewhere_and_free();
+  void read_and_free(Live::iterator block, StreamHandle reader);
   void record_another_stream();
+  void record(Live::iterator live, StreamHandle reader);
+  void repeat_a_step();
   void replace_stream();
   void trim();
   void tick() { card_->release_unneeded(), card_->release_spilled_if_idle(); }
