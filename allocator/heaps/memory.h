@@ -46,10 +46,11 @@ struct Memory : Arena::Shared {
   // Whether it may fence and unmap when the program has not asked for that.
   bool may_disturb() const { return !surroundings.captures_unseen && !fences.has_broken_a_capture(); }
   bool may_fence_early() const { return may_disturb() && fences.are_cheap(); }
-  // While no plan is followed, its memory serves large requests like any other. Medium blocks are likelier to
-  // be still there when the plan resumes.
+  // While no plan is followed, its memory serves other requests. But a medium block is likely to be still there
+  // if the plan resumes.
   bool may_use_planned_arena(size_t size) const {
-    return size > Heap::kLargestMedium && !planner.follows_plan() && ordinary->planned().reserved() != 0;
+    const size_t least = planner.has_step() ? Heap::kLargestMedium : Heap::kLargestSmall;
+    return size > least && !planner.follows_plan() && ordinary->planned().reserved() != 0;
   }
   size_t size_for(size_t bytes) const {
     const size_t step = surroundings.torch.step_for(bytes);

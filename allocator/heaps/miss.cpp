@@ -33,7 +33,7 @@ Block* Miss::serve(Mutex& mutex) {
 }
 
 Arena& Miss::arena() const {
-  const bool is_planned = pool_ == nullptr && !is_plain_ && memory_.may_use_planned_arena(size_);
+  const bool is_planned = pool_ == nullptr && !is_plain_ && size_ > Heap::kLargestMedium && memory_.may_use_planned_arena(size_);
   return is_planned ? heap().planned() : heap().arena_for(size_, is_plain_);
 }
 
