@@ -16,13 +16,62 @@ ROOT = Path(__file__).resolve().parent.parent
 BREAKAGES = {
     "unmap without waiting": (
         "placement/search.cpp",
-        "[&](const Block& block) { return is_idle(block, search); }",
-        "[&](const Block& block) { return block.state == BlockState::kFree; }",
+        "visit(block, piece, freed_in);",
+        "visit(block, piece, user != nullptr ? freed_in : Epoch::kNeverUsed);",
     ),
-    "lend a hole before its fence": ("placement/search.cpp", "if (is_idle(*hole, search)) ", ""),
+    "lend a hole before its fence": ("placement/search.cpp", " && hole->freed_in <= search.safe", ""),
+    "take a site before its fence": ("placement/search.cpp", "block->lane == user", "user != nullptr"),
+    "keep a part's older free time": (
+        "placement/layout.cpp",
+        "free_times_->assign(hole.span(), hole.freed_in);",
+        "(void)hole;",
+    ),
+    "take a planned place before its fence": (
+        "placement/search.cpp",
+        "site.freed_in = newest_in(near, site.place.span, &lane);",
+        "(void)lane;",
+    ),
+    "take a planned place from another stream's hole": (
+        "heaps/memory.cpp",
+        "Block* hole = Layout::hole_over(lane, *place);",
+        "Block* hole = nullptr;\n"
+        "for (auto& each : lane.layout.lanes()) hole = hole ? hole : Layout::hole_over(each.second, *place);",
+    ),
+    "pack two live blocks together": ("planning/packing.cpp", " || is_in_the_way(index, other)", ""),
+    "take an early fence in a capture": (
+        "heaps/memory.cpp",
+        " || driver::is_capturing(stream)) return;",
+        ") return (void)stream;",
+    ),
+    "fence beside captures that cannot be seen": (
+        "heaps/memory.cpp",
+        "if (!may_fence_early()) return pace.stop();",
+        "",
+    ),
+    "wait again for a fence that is overdue": (
+        "streams/fences.cpp",
+        "overdue_ = in_flight_.front().epoch;",
+        "{}",
+    ),
+    "map a pool beside a library that takes handles": (
+        "heaps/memory.h",
+        " && surroundings.may_map_pools()",
+        "",
+    ),
+    "release what a graph's pool has outgrown": ("heaps/release.cpp", " && pool.captured_on.empty()", ""),
+    "pass the limit beside a segment under way": ("heaps/memory.h", " + being_created", ""),
+    "pin while a capture begins": (
+        "arenas/fixed_arena.cpp",
+        "shared().captures.block_in(mutex,",
+        "unlocked(mutex,",
+    ),
     "lend a graph's block": ("heaps/miss.cpp", " || !lender->lends_when_out_of_memory", ""),
     "lend what a stream that captured has freed": ("heaps/memory.h", ", .anchored = &pools.anchored()", ""),
-    "lend it before the last replay ends": ("heaps/memory.cpp", "hole->freed_in = fences.now();", "{}"),
+    "lend it before the last replay ends": (
+        "heaps/memory.cpp",
+        "arena->mark_freed(hole, fences.now());",
+        "{}",
+    ),
     "release a pool that is in use": ("heaps/release.cpp", "pool.uses == 0 && (only", "(only"),
     "skip a rollback": ("backing/chunk_map.cpp", "if (half_mapped_.size != 0) unmap(half_mapped_);", ""),
     "keep chunks that were not mapped": (
@@ -47,11 +96,11 @@ BREAKAGES = {
     "forget a use from before the capture": ("streams/deferred_frees.cpp", " && use.may_be_captured", ""),
     "fence during a capture": (
         "streams/fences.cpp",
-        "captures_.any_open() || find(overdue_)",
-        "find(overdue_)",
+        "captures_.any_open() || is_overdue()",
+        "is_overdue()",
     ),
     "begin a capture beside a blocking call": ("streams/captures.h", "(blocking_calls_ > 0)", "(false)"),
-    "wait with no deadline": ("streams/fences.cpp", "waited > deadline", "false"),
+    "wait with no deadline": ("streams/fences.cpp", "waited > deadline_.at(now())", "false"),
     "block with the lock held": ("streams/captures.h", "unlocked(mutex, call);", "(void)mutex, call();"),
     "trust the free figure": (
         "backing/supply.cpp",
@@ -65,7 +114,11 @@ BREAKAGES = {
         "round_down(span.end(), grain.chunk)",
         "round_up(span.end(), grain.chunk)",
     ),
-    "strand idle chunks before out of memory": ("heaps/heap.h", "search.effort = Effort::kEveryHole;", ""),
+    "strand idle chunks before out of memory": (
+        "heaps/heap.h",
+        "search.effort = std::max(search.effort, Effort::kEveryHole);",
+        "",
+    ),
     "lose an event": ("streams/deferred_frees.cpp", "device.events.give_back(marker.event);", ""),
     "never adopt another stream's holes": ("placement/search.cpp", "seen < kCandidates;", "seen < 0;"),
     "leave the context pushed": ("driver/gpu.cpp", "});\n  try_twice(pop_context);\n}", "});\n}"),

@@ -117,6 +117,11 @@ void bind_process(py::module_& module) {
       .def_readonly("has_run_backward", &DeviceCounters::has_run_backward);
   module.def("used_devices", used_devices);
   module.def("host_can_spare", [] { return host_can_spare(0); });
+  module.def("decisions", [](int device) {
+    std::map<std::string, uint64_t> counts;
+    for (const Decision& each : decisions(device)) counts[std::string(each.action)] += each.count;
+    return counts;
+  });
   module.def("ignored_errors", [] { return ignored_errors.load(); });
   module.def("first_ignored_error", [] { return text_of(std::string(first_ignored_error())); });
   module.def("contexts", contexts);

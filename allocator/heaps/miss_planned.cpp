@@ -21,8 +21,7 @@ std::optional<Epoch> last_deferred_in(const Layout& layout, Span place) {
 Block* Miss::consult_planner(Mutex& mutex) {
   Planner& planner = memory_.planner;
   if (pool_ != nullptr || size_ <= Heap::kLargestSmall || is_plain_) return nullptr;
-  const bool may_plan =
-      memory_.tuning.plans && memory_.options.mode == Mode::kMoving && !memory_.options.headroom;
+  const bool may_plan = memory_.options.mode == Mode::kMoving && !memory_.options.headroom;
   if (!may_plan || !memory_.may_fence_early() || is_capturing()) return planner.forget_step(), nullptr;
 
   const auto locate = [&] {

@@ -30,7 +30,6 @@ struct Tuning {
   // Where streams share memory, nothing large is bought until so many peaks have been allocated. By then
   // a step that repeats has a plan, which needs less.
   size_t peaks_before_buying = 128;
-  bool plans = true;
   Prices prices;
   // The debt that buys a MiB of headroom: what moving it fifty times costs.
   double price_of_mib = 180;

@@ -10,6 +10,7 @@ PARTS = (
     {
         INSTALLATION: 70,
         "identical_training": 35,
+        "planned_training": 12,
         "computed_training": 1,
         "graph_replay": 12,
         "memory_and_time": 165,

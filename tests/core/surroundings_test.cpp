@@ -33,6 +33,20 @@ TEST_F(SurroundingsTest, MemoryIsOfTheKindThatPyTorchsSettingPromises) {
   }
 }
 
+TEST_F(SurroundingsTest, APoolStaysPlainAsItGrowsWhereALibraryMayTakeHandles) {
+  for (const Surroundings& each :
+       {Surroundings{.takes_handles = true}, Surroundings{.takes_pool_handles = true},
+        Surroundings{.torch = {.expandable = false}}}) {
+    Card card({.mib = 8192});
+    card->adapt_to(each);
+    for (size_t bytes = 40 * kMiB; bytes < 300 * kMiB; bytes += 20 * kMiB) {
+      const Address block = in_graph_pool(card, {0, 1}, bytes);
+      EXPECT_TRUE(is_plain(card, block));
+      card->free(block);
+    }
+  }
+}
+
 TEST_F(SurroundingsTest, ChangingTheKindDoesNotDoubleTheMemory) {
   Card card({.mib = 4096});
   card->free(card.use(500 * kMiB));

@@ -114,6 +114,15 @@ BUS = {f"products.{name}.identical": True for name in ("nothing", "input", "weig
 # For each check: what makes it pass, then what makes each claim fail, by some of the claim's words.
 CASES = {
     "installation": ({}, {"several chunks": {"chunks.large.size": 1 << 40}}),
+    "planned_training": (
+        {"weights": "0", "finite": True},
+        {
+            "is planned": {"plans": 0},
+            "no driver call": {"ignored_errors": 1},
+            "finite": {"finite": False},
+            "bit-identical": {"lowtide/weights": "1"},
+        },
+    ),
     "work_after_fence": (
         {},
         {

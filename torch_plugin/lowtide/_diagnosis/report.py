@@ -106,7 +106,9 @@ def report() -> Report:
         for name in ("live", "peak_live")
     )
     note = checks.why_not_installed or switch.why_off
-    return Report(core.read_clock().step, counters, [], [], [], now, at_peak, note=note, remarks=_errors_remarks())
+    return Report(
+        core.read_clock().step, counters, [], [], [], now, at_peak, note=note, remarks=_errors_remarks()
+    )
 
 
 def _full_report() -> Report:
