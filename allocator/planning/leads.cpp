@@ -75,7 +75,7 @@ void Leads::shorten(size_t index, size_t age, bool host_waited) {
   } while (!begins_turn_[index]);
 }
 
-std::optional<std::vector<size_t>> Leads::with_one_drain(const Step& step) const {
+std::optional<std::vector<size_t>> Leads::with_one_full_wait(const Step& step) const {
   const size_t count = step.size();
   size_t best = 0;
   size_t most = 0;

@@ -21,7 +21,7 @@ class Leads {
   const std::vector<size_t>& all() const { return leads_; }
   // The same, but the one turn that this frees most for may wait until the card is dry, if it cannot start
   // sooner anyway. Nothing unless the step is so long that this costs next to nothing.
-  std::optional<std::vector<size_t>> with_one_drain(const Step& step) const;
+  std::optional<std::vector<size_t>> with_one_full_wait(const Step& step) const;
   bool begins_turn(size_t index) const { return begins_turn_[index]; }
   // Whether it begins a turn that is kept from much memory. Timing a turn disturbs the next, so few are
   // timed.

@@ -85,11 +85,11 @@ std::optional<Planner::Draft> Planner::end_trial() {
 std::optional<Packing> Planner::Draft::pack() const {
   std::optional<Packing> packing = lowtide::pack(step, leads.all());
   if (!packing) return std::nullopt;
-  const size_t worth_a_drain = packing->live_peak / 25;
+  const size_t worth_the_wait = packing->live_peak / 25;
   const auto shorter =
-      packing->size > packing->live_peak + worth_a_drain ? leads.with_one_drain(step) : std::nullopt;
+      packing->size > packing->live_peak + worth_the_wait ? leads.with_one_full_wait(step) : std::nullopt;
   std::optional<Packing> tighter = shorter ? lowtide::pack(step, *shorter) : std::nullopt;
-  return tighter && tighter->size + worth_a_drain < packing->size ? tighter : packing;
+  return tighter && tighter->size + worth_the_wait < packing->size ? tighter : packing;
 }
 
 void Planner::follow(Draft draft, Packing packing, Address base) {
