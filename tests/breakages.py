@@ -58,7 +58,7 @@ BREAKAGES = {
         " && surroundings.may_map_pools()",
         "",
     ),
-    "release what a graph's pool has outgrown": ("heaps/release.cpp", " && pool.captured_on.empty()", ""),
+    "release what a graph's pool has outgrown": ("heaps/release.cpp", "!pool.captured_on.empty() || ", ""),
     "pass the limit beside a segment under way": ("heaps/memory.h", " + being_created", ""),
     "pin while a capture begins": (
         "arenas/fixed_arena.cpp",
@@ -100,7 +100,7 @@ BREAKAGES = {
         "is_overdue()",
     ),
     "begin a capture beside a blocking call": ("streams/captures.h", "(blocking_calls_ > 0)", "(false)"),
-    "wait with no deadline": ("streams/fences.cpp", "waited > deadline_.at(now())", "false"),
+    "wait with no deadline": ("streams/fences.cpp", "waited > patience * deadline_.at(now())", "false"),
     "block with the lock held": ("streams/captures.h", "unlocked(mutex, call);", "(void)mutex, call();"),
     "trust the free figure": (
         "backing/supply.cpp",

@@ -56,7 +56,7 @@ Allocation Device::allocate(const Request& request, const Resorts& resorts) {
   for (bool may_spill = memory_.options.spill != 0;;) {
     if (Block* block = memory_.take(request)) return {admit(block, request)};
     const driver::ContextScope scope(gpu_);
-    const bool leaves_reserve = may_spill && !obstacle_to_spilling(memory_, request);
+    const bool leaves_reserve = may_spill && needs_kernel_reserve(memory_, request);
     Miss miss(memory_, request, leaves_reserve);
     if (Block* block = miss.serve(mutex_)) return {admit(block, request)};
     Refusal refusal = refusal_of(miss.reason(), request);

@@ -38,16 +38,17 @@ struct Memory : Arena::Shared {
     return supply.granularity != 0 && pool.source == nullptr && pool.splits && surroundings.may_map_pools();
   }
   // Which kind of memory a pool's requests get, or for null the ordinary ones.
-  bool is_plain(const Pool* pool) const {
+  bool is_plain(const Pool* pool, size_t size = 0) const {
     if (pool == nullptr) return supply.granularity == 0 || !surroundings.maps_ordinary_memory();
     const bool was_asked_to_map = surroundings.torch.expandable == true && !pool->is_mem_pool;
-    return !may_map(*pool) || !(pool->has_outgrown_segments || was_asked_to_map);
+    return !may_map(*pool) || !(pool->has_outgrown_segments || was_asked_to_map ||
+                                (pool->maps_huge_blocks && size > Tuning::kLargestTaken));
   }
   // Whether it may fence and unmap when the program has not asked for that.
   bool may_disturb() const { return !surroundings.captures_unseen && !fences.has_broken_a_capture(); }
   bool may_fence_early() const { return may_disturb() && fences.are_cheap(); }
-  // While no plan is followed, its memory serves other requests. But a medium block is likely to be still there
-  // if the plan resumes.
+  // While no plan is followed, its memory serves other requests. But a medium block is likely to be still
+  // there if the plan resumes.
   bool may_use_planned_arena(size_t size) const {
     const size_t least = planner.has_step() ? Heap::kLargestMedium : Heap::kLargestSmall;
     return size > least && !planner.follows_plan() && ordinary->planned().reserved() != 0;
@@ -64,7 +65,7 @@ struct Memory : Arena::Shared {
     return awaited_.empty() ? take_pooled(request.stream, size) : take_or_look_for_deferred(request, size);
   }
   Block* take_from(Pool& pool, StreamId stream, size_t size) {
-    return heap_of(&pool).take(stream, size, is_plain(&pool), pool.splits);
+    return heap_of(&pool).take(stream, size, is_plain(&pool, size), pool.splits);
   }
 
   // Counts a block that the program is about to get.
@@ -99,6 +100,8 @@ struct Memory : Arena::Shared {
 
   // The bytes of the ordinary heap's deferred blocks that had been freed by then.
   size_t deferred_by(Epoch epoch) const;
+  // Before a request of this stream, for the sake of later ones.
+  void take_early_fence(StreamHandle stream) noexcept;
   // Learns which fences and deferred frees have finished. It never blocks.
   void collect();
   // Blocks until everything that was freed before the call is safe. No capture may be open.
@@ -151,7 +154,6 @@ struct Memory : Arena::Shared {
     if (has_found_a_step && size > Heap::kLargestSmall) return take_with_planner(stream, size);
     return ordinary->take(identify(stream), size, is_plain(nullptr));
   }
-  void take_early_fence(StreamHandle stream) noexcept;
   Block* take_with_planner(StreamHandle handle, size_t size);
   Block* take_or_look_for_deferred(const Request& request, size_t size);
   Heap make_heap(const Pool* pool);

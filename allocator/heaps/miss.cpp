@@ -21,8 +21,8 @@ Block* Miss::serve(Mutex& mutex) {
   if (is_over_limit || size_ > SizeClasses::kLargestBlock || !memory_.open()) {
     pressure_ = is_over_limit ? Reason::kLimit : Reason::kCardFull;
   } else {
-    if (pool_ != nullptr) weigh_pool();
-    is_plain_ = memory_.is_plain(pool_.get());
+    if (pool_ != nullptr) weigh_pool(mutex);
+    is_plain_ = memory_.is_plain(pool_.get(), size_);
     block = escalate(mutex);
     // It comes in finer sizes than a chunk, and under WSL2 from the host's memory once the card is full.
     if (block == nullptr && pressure_ == Reason::kCardFull && pool_ == nullptr &&
@@ -33,14 +33,20 @@ Block* Miss::serve(Mutex& mutex) {
 }
 
 Arena& Miss::arena() const {
-  const bool is_planned = pool_ == nullptr && !is_plain_ && size_ > Heap::kLargestMedium && memory_.may_use_planned_arena(size_);
+  const bool is_planned =
+      pool_ == nullptr && !is_plain_ && size_ > Heap::kLargestMedium && memory_.may_use_planned_arena(size_);
   return is_planned ? heap().planned() : heap().arena_for(size_, is_plain_);
 }
 
-void Miss::weigh_pool() {
-  pool_->peak = std::max(pool_->peak, heap().in_use() + size_);
-  if (memory_.may_map(*pool_) && heap().reserved() + size_ > Tuning::most_plain(pool_->peak))
-    pool_->has_outgrown_segments = true;
+// What a pool has idle at a miss could not serve the request, and would be waste beside one more segment.
+void Miss::weigh_pool(Mutex& mutex) {
+  Pool& pool = *pool_;
+  pool.peak = std::max(pool.peak, heap().in_use() + size_);
+  if (!memory_.may_map(pool)) return;
+  pool.maps_huge_blocks |= !pool.is_mem_pool && heap().reserved() + size_ > Tuning::kLargePool;
+  if (heap().reserved() - heap().in_use() <= Tuning::most_idle_plain(pool.peak)) return;
+  if (!std::exchange(pool.has_outgrown_segments, true) && !is_capturing())
+    release_outgrown(mutex, memory_, pool);
 }
 
 Block* Miss::escalate(Mutex& mutex) {
@@ -69,7 +75,7 @@ Block* Miss::escalate(Mutex& mutex) {
 Block* Miss::attempt(Mutex& mutex, Effort effort) {
   effort_ = effort;
   // Streams that would run side by side lose far more than any rent by taking turns with their memory.
-  keeps_streams_apart_ = memory_.turns.have_lost_overlap_twice_within(lately()) && !was_refused() &&
+  keeps_streams_apart_ = memory_.turns.have_lost_overlap_twice_within(recent_bytes()) && !was_refused() &&
                          !memory_.options.headroom && size_ <= room_for_headroom();
   Fences& fences = memory_.fences;
   const Epoch began = fences.now();  // Other threads may free for ever, and this one does not wait for that.
@@ -88,7 +94,7 @@ Block* Miss::attempt(Mutex& mutex, Effort effort) {
     const size_t avoidable = std::min(proposal.excess, proposal.reclaimed + (fence ? gain : 0));
     if (may_buy(proposal, avoidable)) return buy(mutex, proposal, avoidable);
     if (fence) {
-      if (better->span == proposal.site.place.span)
+      if (memory_.pace.is_on() && better->span == proposal.site.place.span)
         map_ahead(mutex, proposal, round_up(gain, std::max(proposal.arena->grain().chunk, kPage)));
       may_wait = wait_for_rent(mutex, *fence, gain);
       continue;
@@ -152,13 +158,13 @@ bool Miss::may_be_created(const Arena& in, size_t bytes) const {
 Reason Miss::reason_to_grow(const Proposal& proposal, size_t gain) const {
   if (keeps_streams_apart_) return Reason::kOverlap;
   if (gain > 0) return Reason::kNoFence;
-  const bool spares_lead = memory_.pace.is_on() && propose(memory_.fences.now()).unmet() < proposal.unmet();
-  return spares_lead ? Reason::kLead : Reason::kNothingIdle;
+  const bool stays_ahead = memory_.pace.is_on() && propose(memory_.fences.now()).unmet() < proposal.unmet();
+  return stays_ahead ? Reason::kStayAhead : Reason::kNothingIdle;
 }
 
 bool Miss::may_buy(const Proposal& proposal, size_t bytes) const {
   const Watermark& watermark = memory_.watermark;
-  const bool may_yet_be_planned = streams_take_turns() && memory_.planner.time_spent_looking() <
+  const bool may_yet_be_planned = streams_take_turns() && memory_.planner.allocated_without_plan() <
                                                               memory_.tuning.peaks_before_buying * peak();
   if ((may_yet_be_planned || memory_.planner.is_on_trial()) && size_ > Heap::kLargestSmall) return false;
   return bytes > 0 && !was_refused() && watermark.can_buy(bytes) &&
@@ -182,11 +188,14 @@ void Miss::map_ahead(Mutex& mutex, Proposal proposal, size_t lacking) {
   }
 }
 
-bool Miss::wait(Mutex& mutex, Epoch fence, size_t gain) {
+bool Miss::wait(Mutex& mutex, Epoch fence, Reason reason, size_t gain) {
   ++memory_.meter.statistics.waits;
-  note(Action::kWait, pressure_, gain);
+  note(Action::kWait, reason, gain);
   memory_.planner.on_wait();
-  return memory_.fences.wait(mutex, fence);
+  // A plan's wait has ended in every step so far, so a card that stands still is most likely waiting for a
+  // peer.
+  constexpr double kPatienceWithPlan = 5;
+  return memory_.fences.wait(mutex, fence, reason == Reason::kRepeats ? kPatienceWithPlan : 1);
 }
 
 // A wait costs what the card lost. With later fences in flight it still has their work, and has lost little.
@@ -197,7 +206,7 @@ bool Miss::wait_for_rent(Mutex& mutex, Epoch fence, size_t gain) {
     const bool ran_dry = fences.wait_for_stream(mutex, handle_) != Fences::StreamWait::kGaveUp;
     if (ran_dry && !fences.has_passed(fence)) memory_.turns.on_lost_overlap();
   }
-  const bool has_passed = wait(mutex, fence, gain);
+  const bool has_passed = wait(mutex, fence, pressure_, gain);
   pay_rent(static_cast<double>(memory_.tuning.prices.wait) /
            static_cast<double>(has_passed ? 1 + fences.in_flight() : 1));
   return has_passed;

@@ -48,8 +48,8 @@ class Miss {
   bool is_capturing() const { return stream_is_capturing_ || memory_.captures.any_open(); }
   bool was_refused() const { return pressure_ != Reason::kWatermark; }
   size_t peak() const { return memory_.watermark.peak_with(size_); }
-  uint64_t lately() const { return FencePace::kLately * peak(); }
-  bool streams_take_turns() const { return memory_.turns.have_changed_within(lately()); }
+  uint64_t recent_bytes() const { return FencePace::kLately * peak(); }
+  bool streams_take_turns() const { return memory_.turns.have_changed_within(recent_bytes()); }
   Heap& heap() const { return memory_.heap_of(pool_.get()); }
   Arena& arena() const;
   void note(Action action, Reason reason, size_t bytes) {
@@ -57,7 +57,7 @@ class Miss {
   }
 
   // miss.cpp
-  void weigh_pool();
+  void weigh_pool(Mutex& mutex) LOWTIDE_REQUIRES(mutex);
   Block* escalate(Mutex& mutex) LOWTIDE_REQUIRES(mutex);
   Block* attempt(Mutex& mutex, Effort effort) LOWTIDE_REQUIRES(mutex);
   Block* take_what_is_safe();
@@ -68,7 +68,7 @@ class Miss {
   Reason reason_to_grow(const Proposal& proposal, size_t gain) const;
   bool may_buy(const Proposal& proposal, size_t bytes) const;
   void map_ahead(Mutex& mutex, Proposal proposal, size_t lacking) LOWTIDE_REQUIRES(mutex);
-  bool wait(Mutex& mutex, Epoch fence, size_t gain) LOWTIDE_REQUIRES(mutex);
+  bool wait(Mutex& mutex, Epoch fence, Reason reason, size_t gain) LOWTIDE_REQUIRES(mutex);
   bool wait_for_rent(Mutex& mutex, Epoch fence, size_t gain) LOWTIDE_REQUIRES(mutex);
   void pay_rent(double microseconds);
   Block* buy(Mutex& mutex, const Proposal& proposal, size_t bytes) LOWTIDE_REQUIRES(mutex);
@@ -81,7 +81,7 @@ class Miss {
   std::optional<Wait> choose_wait(const Proposal& without) const;
   size_t allowance(size_t needed) const;
   size_t room_for_headroom() const;
-  size_t room_for_lead() const;
+  size_t room_to_stay_ahead() const;
 
   // miss_planned.cpp
   Block* consult_planner(Mutex& mutex) LOWTIDE_REQUIRES(mutex);

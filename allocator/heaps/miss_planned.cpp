@@ -3,13 +3,18 @@
 namespace lowtide {
 namespace {
 
-// When the last of the deferred blocks in a place was freed. Nothing if there is none, or a live block is
-// there too.
-std::optional<Epoch> last_deferred_in(const Layout& layout, Span place) {
+bool has_live_block(const Layout& layout, Span span) {
+  const Block* block = layout.block_at(span.begin);
+  while (block != nullptr && block->address < span.end() && block->state != BlockState::kLive)
+    block = block->next;
+  return block != nullptr && block->address < span.end();
+}
+
+// When the last of the deferred blocks in a span was freed, if there is any.
+std::optional<Epoch> last_deferred_in(const Layout& layout, Span span) {
   std::optional<Epoch> last;
-  for (const Block* block = layout.block_at(place.begin); block != nullptr && block->address < place.end();
+  for (const Block* block = layout.block_at(span.begin); block != nullptr && block->address < span.end();
        block = block->next) {
-    if (block->state == BlockState::kLive) return std::nullopt;
     if (block->state == BlockState::kDeferred)
       last = std::max(last.value_or(block->freed_in), block->freed_in);
   }
@@ -30,13 +35,16 @@ Block* Miss::consult_planner(Mutex& mutex) {
   };
   succeeds([&] { planner.look_for_step(peak()); });
   locate();
+  if (planner.wants_fence()) memory_.take_early_fence(handle_);
   if (planner.wants_timing()) time_stream(mutex);
   if (planner.trial_is_over()) make_plan(mutex);
   locate();
   const std::optional<Span> place = planner.place();
-  Block* block = place && !is_capturing() ? take_place(mutex, *place) : nullptr;
+  if (!place || is_capturing()) return nullptr;
+  if (has_live_block(heap().planned(), *place)) return planner.on_obstacle(), nullptr;
+  Block* block = take_place(mutex, *place);
   // A plan that cannot be followed would only keep its memory from other requests.
-  if (place && block == nullptr && planner.place() == place) planner.forget_step();
+  if (block == nullptr && planner.place() == place) planner.forget_step();
   return block;
 }
 
@@ -67,8 +75,7 @@ void Miss::make_plan(Mutex& mutex) {
   memory_.planner.follow(std::move(*draft), std::move(*packing), *base);
 }
 
-// Its waits are no rent, since the plan's leads keep the card busy. Nor are the moves that bring its chunks
-// in.
+// No rent is paid here. The plan's leads keep the card busy through a wait, and chunks move in only once.
 Block* Miss::take_place(Mutex& mutex, Span place) {
   Arena& planned = heap().planned();
   Fences& fences = memory_.fences;
@@ -91,14 +98,16 @@ Block* Miss::take_place(Mutex& mutex, Span place) {
     }
     if (!awaited || *awaited <= fences.safe() || fences.safe() >= began) return nullptr;
     const std::optional<Epoch> fence = fences.covering(*awaited);
-    if (!fence || !(fences.has_passed(*fence) || wait(mutex, *fence, size_))) return nullptr;
+    if (!fence || !(fences.has_passed(*fence) || wait(mutex, *fence, Reason::kRepeats, size_)))
+      return nullptr;
   }
 }
 
 Miss::Proposal Miss::propose_at(const Site& site, Epoch safe) const {
   Proposal proposal{.arena = &heap().planned(), .site = site, .freed_in = site.freed_in};
-  // A block from before the plan may hold its memory for two steps. After that, a chunk that is missing is
-  // one that the step needs beside all the others.
+  // Chunks come from other arenas for three steps, since a block from before the plan may live for two. In
+  // the first they come from the plan's own arena too. After that a missing chunk is needed beside all the
+  // others.
   const size_t steps = memory_.planner.steps_served_in_a_row();
   if (site.needed == 0 || steps > 2) return proposal;
   proposal.excess = site.needed - allowance(site.needed);

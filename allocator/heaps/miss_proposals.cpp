@@ -18,8 +18,14 @@ Miss::Proposal Miss::propose(Epoch safe) const {
   } else if (is_plain_ && memory_.surroundings.torch.oversize != kUnlimited) {
     proposal.site = own.new_site(size_, was_refused());  // Any hole that it may have was a hit.
   } else {
-    // A pool's streams share nothing, so that one graph's growth leaves another's layout alone.
-    const Search for_site = pool_ != nullptr ? Search{.own_regions_only = true} : search;
+    // A pool's streams share nothing, so that one graph's growth leaves another's layout alone. Where others
+    // cannot share, they too grow in regions of their own, or their holes would be cut up by each other's
+    // blocks.
+    constexpr size_t kMostRegions = 32;
+    Search for_site = pool_ != nullptr ? Search{} : search;
+    const bool cannot_share =
+        (keeps_streams_apart_ || !memory_.may_disturb()) && !was_refused() && !is_plain_;
+    for_site.own_regions_only = pool_ != nullptr || (cannot_share && own.region_count() < kMostRegions);
     proposal.site = find_site(own.lane(stream_), own.grain(), size_, for_site)
                         .value_or(own.new_site(size_, was_refused()));
   }
@@ -56,26 +62,26 @@ void Miss::add_reclaims(Proposal& proposal, const std::vector<Arena*>& sources, 
   }
 }
 
-// It tries fences from old to new, halving the number left in flight, and last one that is yet to be taken. A
-// newer one wins if it spares memory, or if the moves that it spares are worth more than the lead that it
-// costs.
+// Fences are tried from old to new, each with half as many left in flight after it. The last to be tried is a
+// fence taken now. A newer one wins if it spares memory, or moves that cost more than its longer wait.
 std::optional<Miss::Wait> Miss::choose_wait(const Proposal& without) const {
   const Fences& fences = memory_.fences;
   const size_t least_that_serves = std::min(size_, std::max(without.arena->grain().chunk, kPage));
   std::optional<Wait> best;
   size_t least_unmet = without.unmet();
   double least_rent = without.rent;
-  for (size_t later = fences.in_flight(), is_new = 0; is_new == 0 && (least_unmet > 0 || least_rent > 0);) {
-    is_new = later == 0 ? 1 : 0;
+  size_t later = fences.in_flight();
+  for (bool is_new = false; !is_new && (least_unmet > 0 || least_rent > 0);) {
+    is_new = later == 0;
     later /= 2;
-    const Epoch fence = is_new != 0 ? fences.now() : fences.ahead_of(later);
+    const Epoch fence = is_new ? fences.now() : fences.ahead_of(later);
     const Proposal proposal = propose(fence);
     const size_t deferred = memory_.deferred_by(fence);
     const size_t unmet = minus_or_zero(proposal.unmet(), deferred >= least_that_serves ? deferred : 0);
     const double rent =
         proposal.rent + static_cast<double>(memory_.tuning.prices.wait) / static_cast<double>(1 + later);
-    const bool loses_lead = later < FencePace::kFencesInAPeak;
-    const bool spares_memory = unmet < least_unmet && (!loses_lead || least_unmet > room_for_lead());
+    const bool falls_back = later < FencePace::kFencesInAPeak;
+    const bool spares_memory = unmet < least_unmet && (!falls_back || least_unmet > room_to_stay_ahead());
     if (!spares_memory && (unmet > least_unmet || rent >= least_rent)) continue;
     least_unmet = unmet;
     least_rent = rent;
@@ -91,8 +97,8 @@ size_t Miss::allowance(size_t needed) const {
   const size_t reserved = memory_.ordinary->reserved();
   size_t room = pool_ != nullptr ? needed : minus_or_zero(memory_.watermark.base_level(size_), reserved);
   const size_t with_bought = minus_or_zero(memory_.watermark.level(size_), reserved);
-  // A small shortfall is not worth any of the lead, so long as room is left for a large one.
-  if (room < needed && needed <= room_for_lead() / 4) return needed;
+  // A small shortfall is not worth any wait, so long as room is left for a large one.
+  if (room < needed && needed <= room_to_stay_ahead() / 4) return needed;
   if (room < needed && with_bought > room) room = std::max(room, std::min(with_bought, room_for_headroom()));
   return room >= needed ? needed : round_down(room, std::max(arena().grain().chunk, kPage));
 }
@@ -102,13 +108,13 @@ size_t Miss::room_for_headroom() const {
   return std::min(minus_or_zero(card.free, Tuning::spared(card.total)), memory_.room_within_limit());
 }
 
-// How much may be created above the watermark, to spare the host its lead.
-size_t Miss::room_for_lead() const {
+// How much may be created above the watermark, so that the host stays ahead of the card.
+size_t Miss::room_to_stay_ahead() const {
   if (was_refused() || !memory_.pace.is_on() || memory_.options.headroom) return 0;
   const size_t held = std::max(memory_.ordinary->reserved(), memory_.watermark.level(size_));
-  const size_t room = minus_or_zero(
-      peak() + std::min(share_of(peak(), memory_.tuning.headroom_for_lead), memory_.turns.shareable_bytes()),
-      held);
+  const size_t room = minus_or_zero(peak() + std::min(share_of(peak(), memory_.tuning.headroom_to_stay_ahead),
+                                                      memory_.turns.shareable_bytes()),
+                                    held);
   return room > 0 ? std::min(room, room_for_headroom()) : 0;
 }
 

@@ -18,7 +18,8 @@ struct Pool {
   // Code that cannot be seen may take a handle of a pool's tensor, so a pool is plain until that wastes
   // memory.
   bool has_outgrown_segments = false;
-  size_t peak = 0;  // of the bytes in use, as its misses have seen them
+  bool maps_huge_blocks = false;  // as a large graph pool does. Those that others take are small
+  size_t peak = 0;                // of the bytes in use, as its misses have seen them
   bool lends_when_out_of_memory = false;
   bool splits = true;
   std::shared_ptr<SegmentSource> source;

@@ -62,6 +62,21 @@ bool any_pool_has_idle(const Memory& memory, const Chosen& chosen) {
   });
 }
 
+bool graph_may_use(const Pool& pool) { return !pool.captured_on.empty() || pool.has_checkpoint; }
+
+// Freeing a segment waits for the device with no deadline, so a fence must first show that the device is
+// idle.
+template <class MayGo>
+void release_if_card_gets_on(Mutex& mutex, Memory& memory, const Heap& heap, const MayGo& may_go)
+    LOWTIDE_REQUIRES(mutex) {
+  const std::optional<Epoch> fence = heap.idle() > 0 ? memory.fences.take() : std::nullopt;
+  if (!fence) return;
+  ++memory.meter.statistics.waits;
+  if (!memory.fences.wait(mutex, *fence) || !may_go()) return;
+  release(memory, heap, kUnlimited, memory.search(memory.fences.safe()));
+  free_segments(mutex, memory);
+}
+
 }  // namespace
 
 // As in PyTorch, this takes the free blocks of a stream that has captured too.
@@ -119,26 +134,22 @@ void release_outgrown(Mutex& mutex, Memory& memory, size_t request) {
   if (memory.options.mode != Mode::kMoving || memory.surroundings.torch.expandable || !memory.may_disturb())
     return;
   if (peak <= memory.peak_when_segments_went ||
-      memory.ordinary->reserved() + request <= Tuning::most_plain(peak))
+      memory.ordinary->reserved() + request <= peak + Tuning::most_idle_plain(peak))
     return;
   memory.peak_when_segments_went = peak;
-  // Freeing a segment waits for the device with no deadline, so a fence must first show that it is idle.
-  const std::optional<Epoch> fence = memory.ordinary->idle() > 0 ? memory.fences.take() : std::nullopt;
-  if (!fence) return;
-  ++memory.meter.statistics.waits;
-  if (!memory.fences.wait(mutex, *fence)) return;
-  release(memory, *memory.ordinary, kUnlimited, memory.search(memory.fences.safe()));
-  free_segments(mutex, memory);
+  release_if_card_gets_on(mutex, memory, *memory.ordinary, [] { return true; });
+}
+
+void release_outgrown(Mutex& mutex, Memory& memory, const Pool& pool) {
+  const auto may_go = [&] { return pool.is_mem_pool && !graph_may_use(pool); };
+  if (may_go() && memory.may_disturb()) release_if_card_gets_on(mutex, memory, *pool.heap, may_go);
 }
 
 void release_spare(Mutex& mutex, Memory& memory, const Pool& pool) {
-  const bool is_unwatched = pool.is_mem_pool && memory.may_map(pool);
-  const size_t least = is_unwatched             ? 0
-                       : memory.is_plain(&pool) ? memory.surroundings.torch.oversize
-                                                : kUnlimited;
-  const auto is_spare = [&] {
-    return !memory.captures.any_open() && pool.captured_on.empty() && !pool.has_checkpoint;
-  };
+  const bool all_may_go = pool.is_mem_pool && memory.may_map(pool);
+  const size_t oversize = memory.is_plain(&pool) ? memory.surroundings.torch.oversize : kUnlimited;
+  const size_t least = all_may_go ? 0 : oversize;
+  const auto is_spare = [&] { return !memory.captures.any_open() && !graph_may_use(pool); };
   if (least == kUnlimited || !is_spare() || pool.heap->idle() == 0) return;
   memory.synchronize(mutex);
   if (!is_spare()) return;

@@ -19,6 +19,8 @@ void release_past_threshold(Mutex& mutex, Memory& memory) LOWTIDE_REQUIRES(mutex
 // Before one is added for the sake of a library that takes handles: the idle ones, if sizes have outgrown
 // them.
 void release_outgrown(Mutex& mutex, Memory& memory, size_t request) LOWTIDE_REQUIRES(mutex);
+// The same for a MemPool that begins to map, unless a graph may use it.
+void release_outgrown(Mutex& mutex, Memory& memory, const Pool& pool) LOWTIDE_REQUIRES(mutex);
 // Before a pool's request fails: its idle memory, unless a graph or a library may depend on that. Then only
 // what max_split_size_mb asks, or nothing.
 void release_spare(Mutex& mutex, Memory& memory, const Pool& pool) LOWTIDE_REQUIRES(mutex);

@@ -37,6 +37,14 @@ std::optional<Obstacle> obstacle_to_spilling(Memory& memory, const Request& requ
   return std::nullopt;
 }
 
+// A job that has been at this peak before has loaded its kernels. If it then fits, nothing need spill.
+bool needs_kernel_reserve(Memory& memory, const Request& request) {
+  if (obstacle_to_spilling(memory, request)) return false;
+  const Counter& live = memory.meter.statistics.all.live_bytes;
+  return live.current() + request.bytes > live.highest() ||
+         live.highest() > memory.meter.reserved() + memory.gpu.memory().free;
+}
+
 Block* spill(Mutex& mutex, Memory& memory, const Request& request, Obstacle& obstacle) {
   obstacle = Obstacle::kSize;
   if (request.bytes > memory.options.spill) return nullptr;

@@ -20,6 +20,9 @@ enum class Obstacle : uint8_t {
 // Of those that no size of the option would remove.
 std::optional<Obstacle> obstacle_to_spilling(Memory& memory, const Request& request);
 
+// Whether the request should spill rather than take the last of the card.
+bool needs_kernel_reserve(Memory& memory, const Request& request);
+
 // Null if there is no room, and `obstacle` then says whose.
 Block* spill(Mutex& mutex, Memory& memory, const Request& request, Obstacle& obstacle)
     LOWTIDE_REQUIRES(mutex);

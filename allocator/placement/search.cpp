@@ -8,7 +8,7 @@ namespace {
 // How many vacancies, and holes of each lane, a search starts from. Training loops have fewer.
 constexpr size_t kCandidates = 64;
 // A new vacancy strands part of a chunk on each side at every later peak, so it must yield this many.
-constexpr size_t kWorthACut = 3;
+constexpr size_t kWorthACut = 2;
 
 // Adjacent addresses, and the blocks that hold the first and the last of them.
 struct Run {

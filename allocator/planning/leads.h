@@ -1,40 +1,46 @@
 // How long ago another stream must have freed memory, for a slot to have it at no cost to the card.
 //
 // The host waits for the fence that followed the free, and queues nothing meanwhile. That costs nothing if
-// the slot's stream could not have started sooner, and the others have work in hand. But a stream that
-// fetches ahead must not wait for the work that it is meant to run beside.
+// the fence passes before any work that the host has yet to queue could have started. A gather, for one, must
+// not wait for the layer that it is meant to run beside.
 #pragma once
-
-#include <optional>
 
 #include "planning/step.h"
 
 namespace lowtide {
 
-// A turn is a run of one stream's requests. Until it is timed, a turn is taken to be ready as soon as the
-// stream's previous turn ended.
+// A turn is a run of one stream's requests. Until a turn is timed, its stream is taken to be ready as soon as
+// its previous turn ended. Leads and ages are counted in requests.
 class Leads {
  public:
   explicit Leads(const Step& step);
 
-  // In requests, for each slot.
-  const std::vector<size_t>& all() const { return leads_; }
-  // The same, but the one turn that this frees most for may wait until the card is dry, if it cannot start
-  // sooner anyway. Nothing unless the step is so long that this costs next to nothing.
-  std::optional<std::vector<size_t>> with_one_full_wait(const Step& step) const;
   bool begins_turn(size_t index) const { return begins_turn_[index]; }
-  // Whether it begins a turn that is kept from much memory. Timing a turn disturbs the next, so few are
-  // timed.
-  bool is_worth_timing(size_t index) const { return is_worth_timing_[index]; }
-  // The fence from `age` requests before the turn had passed by the time its stream was ready.
-  void shorten(size_t index, size_t age, bool host_waited);
+  // Timing a turn makes the host wait, which disturbs the next few. So each step of a trial times only some.
+  size_t steps_to_time() const { return std::min(turns_, kFewTurns); }
+  bool is_timed_in(size_t step, size_t index) const {
+    return begins_turn_[index] && turn_of_[index] % steps_to_time() == step;
+  }
+  // When this turn's stream was ready, the newest fence to have passed was of this age.
+  void set(size_t index, size_t age, bool host_waited);
+
+  // One for each slot.
+  std::vector<size_t> all() const;
+  // Variants in which one turn may wait until the card is idle, as it could not have started sooner anyway.
+  // Those turns are tried that need the most memory. There are none unless the step is long enough to
+  // hide a wait.
+  std::vector<std::vector<size_t>> with_one_full_wait(const Step& step) const;
 
  private:
+  static constexpr size_t kFewTurns = 4;
+
   std::vector<size_t> leads_;
-  std::vector<size_t> least_;  // that leaves the card work to do while the host wakes
-  std::vector<size_t> timed_;  // as leads_, with no regard to that
+  std::vector<size_t> least_;  // for each slot, the lead that covers the time which the host takes to wake
+  std::vector<size_t> ages_;   // for each slot, its lead without that least
+  std::vector<std::pair<size_t, size_t>> timed_;  // the first slot and the lead of each turn that had to wait
   std::vector<bool> begins_turn_;
-  std::vector<bool> is_worth_timing_;
+  std::vector<size_t> turn_of_;
+  size_t turns_ = 0;
 };
 
 }  // namespace lowtide

@@ -3,9 +3,10 @@
 namespace lowtide {
 namespace {
 
-// Moving into a plan takes about as long as the card's work on twice its size. Doing so again this seldom
-// costs under half a percent.
-constexpr size_t kPeaksBetweenPlans = 512;
+// Moving into a plan takes about as long as the card's work on twice its size, so it must not happen often.
+// This is less than Tuning::peaks_before_buying, or purchases would take the place of the next plan.
+constexpr size_t kPeaksBetweenPlans = 64;
+constexpr size_t kStepsToStray = 4;  // before a trial is given up
 
 }  // namespace
 
@@ -29,15 +30,21 @@ void Planner::look_for_step(size_t peak) {
   if (length < 2 * found_length_ && allocated_ - allocated_when_found_ < kPeaksBetweenPlans * peak) return;
   found_length_ = length;
   allocated_when_found_ = allocated_;
+  adopt(std::move(step));
+  leads_.emplace(step_);
+}
+
+void Planner::adopt(Step step) {
   forget_step();
-  leads_.emplace(step);
+  for (size_t index = 0; index < step.size(); ++index)
+    slots_.try_emplace({step[index].size, step[index].stream, step[index].live}, index);
   step_ = std::move(step);
 }
 
 void Planner::forget_step() {
   if (!packing_.entries.empty()) allocated_when_lost_ = allocated_;
   step_ = {};
-  next_ = served_in_a_row_ = 0;
+  next_ = obstructed_at_ = served_ = served_in_a_row_ = strayed_ = 0;
   is_in_step_ = false;
   leads_.reset();
   fences_.clear();
@@ -45,12 +52,16 @@ void Planner::forget_step() {
   slots_.clear();
 }
 
+void Planner::on_obstacle() {
+  if (obstructed_at_ == 0 || served_ - obstructed_at_ > step_.size()) obstructed_from_ = served_;
+  obstructed_at_ = served_;
+  served_in_a_row_ = 0;
+  if (served_ - obstructed_from_ >= 2 * step_.size()) forget_step();
+}
+
 // After an evaluation or a skipped batch, what is live says where the step has resumed.
 [[gnu::noinline]] void Planner::relocate(size_t size, StreamId stream) {
-  if (is_on_trial()) {
-    found_length_ /= 2;  // It cost little, so the same step may be tried again.
-    return forget_step();
-  }
+  if (is_on_trial() && strayed_ > kStepsToStray * step_.size()) return forget_step();
   served_in_a_row_ = 0;
   const auto found = slots_.find({size, stream, live_});
   is_in_step_ = found != slots_.end();
@@ -66,40 +77,39 @@ void Planner::on_timed(Epoch safe_at_first, std::optional<Epoch> safe_when_ready
   if (!leads_ || !wants_timing()) return;
   timed_at_ = requests_;
   // A fence that has passed only because the host lately waited says nothing about other steps.
-  if (const std::optional<size_t> age = age_of(safe_at_first); age && 2 * *age < requests_ - waited_at_)
-    leads_->shorten(next_, *age, /*host_waited=*/false);
-  if (!safe_when_ready) return;
+  const std::optional<size_t> at_first = age_of(safe_at_first);
+  const bool is_natural = at_first && 2 * *at_first < requests_ - waited_at_;
+  if (!safe_when_ready) return is_natural ? leads_->set(next_, *at_first, /*host_waited=*/false) : void();
   if (const std::optional<size_t> age = age_of(*safe_when_ready))
-    leads_->shorten(next_, *age, /*host_waited=*/true);
+    leads_->set(next_, *age, /*host_waited=*/!is_natural || *age < *at_first);
   on_wait();
 }
 
 std::optional<Planner::Draft> Planner::end_trial() {
   if (!leads_) return std::nullopt;
-  Draft draft{std::move(step_), std::move(*leads_), requests_};
+  Draft draft{std::move(step_), std::move(*leads_), next_};
   forget_step();
   return draft;
 }
 
-// A step's first gather often comes straight after its peak, and is large.
+// A step's first gather is large, and often comes straight after the peak. One full wait may save all of it.
 std::optional<Packing> Planner::Draft::pack() const {
   std::optional<Packing> packing = lowtide::pack(step, leads.all());
   if (!packing) return std::nullopt;
   const size_t worth_the_wait = packing->live_peak / 25;
-  const auto shorter =
-      packing->size > packing->live_peak + worth_the_wait ? leads.with_one_full_wait(step) : std::nullopt;
-  std::optional<Packing> tighter = shorter ? lowtide::pack(step, *shorter) : std::nullopt;
-  return tighter && tighter->size + worth_the_wait < packing->size ? tighter : packing;
+  if (packing->size <= packing->live_peak + worth_the_wait) return packing;
+  for (const std::vector<size_t>& shorter : leads.with_one_full_wait(step)) {
+    std::optional<Packing> tighter = lowtide::pack(step, shorter);
+    if (tighter && tighter->size + worth_the_wait < packing->size) return tighter;
+  }
+  return packing;
 }
 
 void Planner::follow(Draft draft, Packing packing, Address base) {
-  forget_step();
-  for (size_t index = 0; index < draft.step.size(); ++index)
-    slots_.try_emplace({draft.step[index].size, draft.step[index].stream, draft.step[index].live}, index);
-  step_ = std::move(draft.step);
+  adopt(std::move(draft.step));
   packing_ = std::move(packing);
   base_ = base;
-  next_ = (requests_ - draft.requests) % step_.size();
+  next_ = draft.next;
 }
 
 }  // namespace lowtide

@@ -25,7 +25,7 @@ class Planner {
     live_ += size;
     allocated_ += size;
     ++requests_;
-    if (is_in_step_) advance();
+    is_in_step_ ? advance() : void(++strayed_);
     return number;
   }
   void on_free(uint32_t number, size_t size, bool is_deferred) noexcept {
@@ -41,8 +41,8 @@ class Planner {
   bool has_step() const { return !step_.empty(); }
   bool is_on_trial() const { return leads_.has_value(); }
   void forget_step();
-  // In bytes allocated, since the start or since a plan was last given up.
-  uint64_t time_spent_looking() const { return allocated_ - allocated_when_lost_; }
+  // Since the start, or since a plan was last given up.
+  uint64_t allocated_without_plan() const { return allocated_ - allocated_when_lost_; }
 
   // Finds a request in the step. Asking again changes nothing. The calls that follow are about that request.
   void locate(size_t size, StreamId stream) {
@@ -58,20 +58,25 @@ class Planner {
     return is_in_step_ && fenced_at_ != requests_ &&
            (leads_ ? leads_->begins_turn(next_) : packing_.entries[next_].takes_fence);
   }
+  size_t steps_served() const { return served_ / step_.size(); }
   size_t steps_served_in_a_row() const { return served_in_a_row_ / step_.size(); }
+
+  // A live block is in the request's place. One that an evaluation left soon goes, but not one that is kept.
+  void on_obstacle();
 
   // On trial, the request may have to be timed or to end the trial.
   bool wants_timing() const {
-    return leads_ && !trial_is_over() && timed_at_ != requests_ && leads_->is_worth_timing(next_);
+    return leads_ && is_in_step_ && !trial_is_over() && timed_at_ != requests_ &&
+           leads_->is_timed_in(steps_served(), next_);
   }
-  bool trial_is_over() const { return leads_ && served_in_a_row_ >= step_.size(); }
+  bool trial_is_over() const { return leads_ && is_in_step_ && steps_served() >= leads_->steps_to_time(); }
   // What was safe when the request came and, if its stream was still busy, when that had caught up.
   void on_timed(Epoch safe_at_first, std::optional<Epoch> safe_when_ready);
 
   struct Draft {
     Step step;
     Leads leads;
-    uint64_t requests;
+    size_t next;
 
     std::optional<Packing> pack() const;
   };
@@ -81,9 +86,10 @@ class Planner {
 
  private:
   void advance() noexcept {
-    ++served_in_a_row_;
+    ++served_, ++served_in_a_row_, strayed_ = 0;
     if (++next_ == step_.size()) next_ = 0;
   }
+  void adopt(Step step);
   void relocate(size_t size, StreamId stream);
   // In requests. Nothing if the fence was taken before the trial.
   std::optional<size_t> age_of(Epoch safe) const;
@@ -105,7 +111,11 @@ class Planner {
 
   Step step_;
   size_t next_ = 0;
+  size_t served_ = 0;
   size_t served_in_a_row_ = 0;
+  // By served_: the first and the last obstacle, of those that have come in every step.
+  size_t obstructed_from_ = 0, obstructed_at_ = 0;
+  size_t strayed_ = 0;  // requests since the last that was in the step
   bool is_in_step_ = false;
   // On trial.
   std::optional<Leads> leads_;

@@ -10,8 +10,8 @@ namespace lowtide {
 void Decisions::note(Action action, Reason reason, size_t bytes, size_t request) noexcept {
   static constexpr std::array kActions = {"move", "recreate", "wait",  "buy",
                                           "grow", "plan",     "spill", "refuse"};
-  static constexpr std::array kReasons = {"watermark",    "card full",    "limit", "sub-allocator",
-                                          "debt",         "step repeats", "lead",  "overlap",
+  static constexpr std::array kReasons = {"watermark",    "card full",    "limit",      "sub-allocator",
+                                          "debt",         "step repeats", "stay ahead", "overlap",
                                           "nothing idle", "no fence"};
   succeeds([&] {
     Decision& total = counts_[{action, reason}];

@@ -16,7 +16,7 @@ enum class Reason : uint8_t {
   kSubAllocator,  // a pool's own allocator refused
   kDebt,          // rent has added up to the price
   kRepeats,       // the step does
-  kLead,          // reclaiming would cost the host its lead over the card
+  kStayAhead,     // the host would have to wait until the card is nearly idle
   kOverlap,       // streams would run side by side
   kNothingIdle,
   kNoFence,  // idle memory may still be in use, and the fence that would tell is late or cannot be taken

@@ -11,7 +11,7 @@ namespace lowtide {
 class FencePace {
  public:
   static constexpr size_t kFencesInAPeak = 16;
-  static constexpr size_t kLately = 256;  // peaks, which is some tens of steps
+  static constexpr size_t kLately = 256;  // peaks. A step allocates from a few to a few tens of them
 
   void on_watermark(uint64_t now, size_t peak, const Turns& turns) {
     missed_at_ = now;

@@ -24,9 +24,9 @@ struct Tuning {
 
   // The share of the live peak that is held beyond it for nothing. Placement seldom needs less.
   double headroom = 0.01;
-  // The same where streams share memory, and reclaiming would cost the host its lead. All that the driver
+  // The same where streams share memory, and reclaiming would leave the card nearly idle. All that the driver
   // does afterwards would then be done while the card waits.
-  double headroom_for_lead = 0.04;
+  double headroom_to_stay_ahead = 0.04;
   // Where streams share memory, nothing large is bought until so many peaks have been allocated. By then
   // a step that repeats has a plan, which needs less.
   size_t peaks_before_buying = 128;
@@ -41,16 +41,20 @@ struct Tuning {
   size_t large_chunk(size_t card) const {
     return std::clamp(round_down(card / 1024, kPage), std::min(8 * kMiB, largest_chunk), largest_chunk);
   }
-  // The most plain memory that a peak of live bytes excuses. One pass of a model seldom needs more, and sizes
-  // that grow soon do. The constant covers a segment of each scale that is only begun.
-  static size_t most_plain(size_t peak) { return peak + peak / 2 + 22 * kMiB; }
+  // How much plain memory may be idle, beside this peak of live bytes, before it counts as outgrown. One pass
+  // of a model seldom leaves more. The constant covers a segment of each scale that is only begun.
+  static size_t most_idle_plain(size_t peak) { return peak / 2 + 22 * kMiB; }
+  // Servers' all-reduces take handles of captured tensors up to this size.
+  static constexpr size_t kLargestTaken = 64 * kMiB;
+  // A graph's pool never gives a segment back, so beyond this size it maps the blocks that nobody takes.
+  static constexpr size_t kLargePool = 512 * kMiB;
   // What bought headroom leaves free, for NCCL and other libraries.
   static size_t spared(size_t card) { return std::min(card / 20, 2 * kGiB); }
   // What a request leaves free, or else spills. CUDA loads a kernel at its first launch, which fails on a
-  // full card, and a step of a new size is just when new kernels run. A far larger request is too dear to
-  // spill for that, and unlikely to leave nothing.
+  // full card. A far larger request is too dear to spill for that, and seldom fits so exactly that nothing is
+  // left.
   static size_t kernel_reserve(size_t card, size_t request) {
-    const size_t reserve = std::min(card / 32, 256 * kMiB);
+    const size_t reserve = std::min(card / 32, 128 * kMiB);
     return request <= 8 * reserve ? reserve : 0;
   }
 

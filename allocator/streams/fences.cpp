@@ -104,12 +104,12 @@ bool Fences::has_passed(Epoch fence) {
 // The fence may cover a posted receive that ends only after this host's next send. So the host polls, with a
 // deadline, and no stream is ever made to wait on it.
 template <class IsOver>
-bool Fences::poll_until(Mutex& mutex, const IsOver& is_over) {
+bool Fences::poll_until(Mutex& mutex, double patience, const IsOver& is_over) {
   const auto now = std::chrono::steady_clock::now;
   for (auto start = now(); !captures_.any_open();) {
     const Deadline::Seconds waited = now() - start;
     if (is_over()) return deadline_.on_success(waited, now()), true;
-    if (waited > deadline_.at(now())) {
+    if (waited > patience * deadline_.at(now())) {
       const Epoch before = safe_;
       poll();
       if (safe_ == before) return deadline_.on_timeout(now()), false;
@@ -121,9 +121,9 @@ bool Fences::poll_until(Mutex& mutex, const IsOver& is_over) {
   return false;
 }
 
-bool Fences::wait(Mutex& mutex, Epoch fence) {
+bool Fences::wait(Mutex& mutex, Epoch fence, double patience) {
   const bool is_over =
-      poll_until(mutex, [&] { return has_passed(fence) || find(fence) == in_flight_.end(); });
+      poll_until(mutex, patience, [&] { return has_passed(fence) || find(fence) == in_flight_.end(); });
   if (!is_over && !captures_.any_open() && in_flight() > 0) overdue_ = in_flight_.front().epoch;
   return safe_ >= fence && !captures_.any_open();
 }
@@ -133,8 +133,8 @@ Fences::StreamWait Fences::wait_for_stream(Mutex& mutex, StreamHandle stream) {
       [&](driver::Event unrecorded) { return driver::record_on_stream(unrecorded, stream), true; });
   const Finally afterwards([&] { succeeds([&] { events_.give_back(event); }); });
   if (driver::has_finished(event)) return StreamWait::kWasIdle;
-  return poll_until(mutex, [&] { return driver::has_finished(event); }) ? StreamWait::kCaughtUp
-                                                                        : StreamWait::kGaveUp;
+  return poll_until(mutex, 1, [&] { return driver::has_finished(event); }) ? StreamWait::kCaughtUp
+                                                                           : StreamWait::kGaveUp;
 }
 
 Epoch Fences::synchronize(Mutex& mutex, std::set<driver::Gpu*> others) {

@@ -47,7 +47,8 @@ class Fences {
   void poll();
   bool has_passed(Epoch fence);
   // Waits for a fence, unlocked. False if the deadline came first, or a capture began.
-  bool wait(Mutex& mutex, Epoch fence) LOWTIDE_REQUIRES(mutex);
+  // `patience` multiplies the deadline.
+  bool wait(Mutex& mutex, Epoch fence, double patience = 1) LOWTIDE_REQUIRES(mutex);
   // The same for the work that one stream has now. It must be that of a request under way.
   enum class StreamWait : uint8_t { kWasIdle, kCaughtUp, kGaveUp };
   StreamWait wait_for_stream(Mutex& mutex, StreamHandle stream) LOWTIDE_REQUIRES(mutex);
@@ -71,7 +72,7 @@ class Fences {
   template <class Step>
   bool attempt(const Step& step) noexcept;
   template <class IsOver>
-  bool poll_until(Mutex& mutex, const IsOver& is_over) LOWTIDE_REQUIRES(mutex);
+  bool poll_until(Mutex& mutex, double patience, const IsOver& is_over) LOWTIDE_REQUIRES(mutex);
   std::deque<Fence>::iterator find(Epoch fence);
   bool is_overdue() { return find(overdue_) != in_flight_.end(); }
   void pass(Epoch epoch);

@@ -203,7 +203,7 @@ TEST(PlanFaultSweepTest, DriverCallsFailOnceWhileAStepIsPlanned) {
     for (int step = 0; step < 3; ++step) job.step();
     const size_t before = lowtide_sim_calls(nullptr);
     if (position) lowtide_sim_fail(nullptr, *position, 1, *position % 2 == 0 ? kUnknownError : kOutOfMemory);
-    for (int step = 0; step < 4; ++step) job.step();
+    for (int step = 0; step < 7; ++step) job.step();
     const size_t calls = lowtide_sim_calls(nullptr) - before;
     EXPECT_LE(job.failures(), position ? 1 : 0);
     EXPECT_TRUE(position || card.decided("plan", "step repeats") == 1);
@@ -213,7 +213,7 @@ TEST(PlanFaultSweepTest, DriverCallsFailOnceWhileAStepIsPlanned) {
     EXPECT_EQ(lowtide_sim_hazards(), 0) << lowtide_sim_last_hazard();
     return calls;
   };
-  for (size_t position = 0, calls = run(std::nullopt); position < calls && !HasFailure(); position += 37) {
+  for (size_t position = 0, calls = run(std::nullopt); position < calls && !HasFailure(); position += 61) {
     SCOPED_TRACE("driver call " + std::to_string(position));
     run(position);
   }

@@ -70,16 +70,16 @@ TEST_F(LayoutTest, AnotherLaneGetsAHoleOnlyOnceItIsSafe) {
 
 TEST_F(LayoutTest, OnlyAHoleOfSeveralChunksIsWorthCutting) {
   std::vector<Block*> holes;
-  for (const size_t mib : {64, 16}) {
+  for (const size_t mib : {64, 8}) {
     take(16);
     holes.push_back(take(mib));
   }
-  take(144);
+  take(152);
   for (Block* hole : holes) give_back(hole);
   EXPECT_EQ(total_size(find_idle(layout, kGrain, kUnlimited, {Epoch::kFirst})), 64 * kMiB);
   EXPECT_EQ(total_size(find_idle(layout, kGrain, kUnlimited,
                                  {.safe = Epoch::kFirst, .effort = Effort::kShortHoles})),
-            80 * kMiB);
+            72 * kMiB);
 }
 
 TEST_F(LayoutTest, ASiteNeedsTheFewestNewChunks) {

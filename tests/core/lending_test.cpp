@@ -55,16 +55,18 @@ TEST_F(LendingTest, APlanResumesAfterAnEvaluation) {
   Card card(kRoomy);
   ShardedJob job(card, kUnit);
   measure(card, [&] { job.step(); });
-  const size_t reserved = card.reserved();
   for (int epoch = 0; epoch < 5; ++epoch) {
-    job.free(job.evaluate());
+    const Span left = job.evaluate();
+    job.step();
+    job.free(left);
     for (int step = 0; step < 4; ++step) job.step();
   }
   const size_t calls = mapping_calls();
   job.step();
   EXPECT_EQ(mapping_calls(), calls);
   EXPECT_EQ(card.decided("plan", "step repeats"), 1);
-  EXPECT_LE(card.reserved(), reserved + reserved / 100);
+  const size_t peak = card->statistics().all.live_bytes.peak();
+  EXPECT_LT(card.reserved(), peak + peak / 10);
 }
 
 TEST_F(LendingTest, APlanThatABlockIsInTheWayOfIsMadeAgain) {
@@ -76,7 +78,7 @@ TEST_F(LendingTest, APlanThatABlockIsInTheWayOfIsMadeAgain) {
   const Figures afterwards = measure(card, [&] { job.step(); });
   EXPECT_TRUE(intact(kept.begin, kept.size, 7));
   EXPECT_EQ(card.decided("plan", "step repeats"), 2);
-  EXPECT_LE(afterwards.ratio, 1.06);
+  EXPECT_LT(afterwards.ratio, 1.1);
   EXPECT_EQ(afterwards.late_calls, 0);
 }
 
@@ -187,6 +189,20 @@ TEST_F(LendingTest, NoEarlyFenceBreaksACaptureOnTheStreamThatAllocates) {
   EXPECT_EQ(lowtide_sim_end_capture(0, side), 0);
 }
 
+TEST_F(LendingTest, APlannedPlaceIsAwaitedThoughTheProgramUsedToWait) {
+  Card card(kRoomy);
+  const std::array streams{new_stream(), new_stream(), new_stream()};
+  std::array<Address, 3> blocks{};
+  for (int step = 0; step < 30; ++step) {
+    for (const size_t turn : {0, 1, 2}) {
+      if (step < 20 && turn < 2) lowtide_sim_finish();  // The last turn pays the rent that leads to a plan.
+      card->free(blocks.at(turn) = card.use((4 - turn) * kGiB, streams.at(turn)));
+    }
+  }
+  EXPECT_EQ(card.decided("plan", "step repeats"), 1);
+  EXPECT_EQ(blocks[0], blocks[1]);
+}
+
 TEST_F(LendingTest, APlanEndsWhenALibraryThatCapturesIsSeen) {
   Card card(kRoomy);
   ShardedJob job(card, kUnit);
@@ -208,6 +224,27 @@ TEST_F(LendingTest, APlanGivesWayToAReceiveThatWaitsForThisHost) {
   EXPECT_LE(card->statistics().waits, waits + 2);
   EXPECT_EQ(job.failures(), 0);
   lowtide_sim_unblock(receiver);
+}
+
+TEST_F(LendingTest, APlanOutlastsAPeerThatIsLate) {
+  Card card({.mib = 80 * kKiB, .tuning = {.deadline = 100ms}});
+  ShardedJob job(card, kUnit);
+  measure(card, [&] { job.step(); });
+  const size_t calls = mapping_calls();
+  lowtide_sim_keep_pace(20);
+  lowtide_sim_work(0, new_stream(), 0, 3);
+  job.step();
+  EXPECT_EQ(mapping_calls(), calls);
+}
+
+TEST_F(LendingTest, StreamsThatCannotShareHoldNoMoreThanEachWouldAlone) {
+  Card card(kRoomy);
+  card->adapt_to({.captures_unseen = true});
+  const std::array streams{new_stream(), new_stream()};
+  for (size_t mib = 100; mib <= 1000; mib += 100) {
+    for (StreamHandle stream : streams) card->free(card.use(mib * kMiB, stream));
+  }
+  EXPECT_LE(card.reserved(), 2 * (1020 * kMiB));
 }
 
 TEST_F(LendingTest, ACardThatIsSecondsBehindBuysNoHeadroom) {

@@ -76,9 +76,12 @@ TEST(LeadsTest, AStreamThatFetchesAheadGetsNothingFromTheWorkBesideIt) {
   }
   Leads leads(step);
   EXPECT_EQ(leads.all()[10], 9);
-  leads.shorten(10, /*age=*/0, /*host_waited=*/true);
+  leads.set(10, /*age=*/0, /*host_waited=*/true);
   EXPECT_EQ(leads.all()[10], 1);
   EXPECT_EQ(leads.all()[20], 9);
+  leads.set(30, /*age=*/15, /*host_waited=*/true);
+  EXPECT_EQ(leads.all()[30], 16);
+  EXPECT_EQ(leads.all()[29], 15);
 }
 
 TEST(PackingTest, NeedsOnlyTheLivePeakWhereBestFitNeedsMore) {

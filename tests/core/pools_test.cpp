@@ -193,5 +193,35 @@ TEST_F(PoolsTest, AMemPoolGivesUpTheSegmentsThatItOutgrewBeforeOutOfMemory) {
   for (const size_t mib : {400, 500, 1000}) EXPECT_TRUE(card->free(card.use(mib * kMiB))) << mib;
 }
 
+// Forty blocks of one size, then forty a tenth larger.
+size_t peak_after_two_sizes(bool is_mem_pool) {
+  Card card({.mib = 16 * kKiB});
+  if (is_mem_pool) card->use_pool(kPool);
+  for (const size_t mib : {100, 110}) {
+    card->begin_pool_scope(kPool, any_stream, is_mem_pool ? std::nullopt : std::optional(StreamHandle{}));
+    std::vector<Address> blocks(40);
+    for (Address& block : blocks) block = card->allocate({mib * kMiB}).address;
+    for (const Address block : blocks) card->free(block);
+    card->end_pool_scope(kPool);
+  }
+  return lowtide_sim_peak(0) / kMiB;
+}
+
+TEST_F(PoolsTest, ALargePoolIsNotHeldTwiceWhenSizesGrowOnce) {
+  EXPECT_LE(peak_after_two_sizes(/*is_mem_pool=*/true), 4420);
+  EXPECT_LE(peak_after_two_sizes(/*is_mem_pool=*/false), 4920);
+}
+
+TEST_F(PoolsTest, AMemPoolThatAGraphUsesKeepsWhatItHasOutgrown) {
+  Card card;
+  card->use_pool(kPool);
+  card->begin_pool_scope(kPool, any_stream, new_stream());
+  card->free(card->allocate({400 * kMiB}).address);
+  card->end_pool_scope(kPool);
+  card->begin_pool_scope(kPool, any_stream);
+  EXPECT_EQ(card.use(700 * kMiB), Address::kNull);
+  EXPECT_EQ(card.reserved(), 400 * kMiB);
+}
+
 }  // namespace
 }  // namespace lowtide::testing

@@ -101,6 +101,14 @@ TEST_F(SpillTest, TheCardKeepsRoomToLoadAKernel) {
   EXPECT_GE(card->usage().free, 8 * kMiB);
 }
 
+TEST_F(SpillTest, AStepThatFitsSpillsForTheKernelsSakeOnlyOnce) {
+  for (const bool is_first : {true, false}) {
+    const Address block = card.use(52 * kMiB);
+    EXPECT_EQ(has_spilled(block), is_first);
+    card->free(block);
+  }
+}
+
 TEST_F(SpillTest, WhatCannotSpillMayHaveTheLastOfTheCard) {
   lowtide_sim_fail("cuMemHostAlloc", 0, SIZE_MAX, kOutOfMemory);
   EXPECT_NE(card.use(55 * kMiB), Address::kNull);

@@ -93,7 +93,7 @@ TEST_F(SurroundingsTest, AnOversizeSegmentIsNeverSplit) {
 
 TEST_F(SurroundingsTest, APoolThatCapturedKeepsItsOversizeSegments) {
   Card card;
-  card->adapt_to({.torch = {.oversize = 64 * kMiB}});
+  card->adapt_to({.torch = {.expandable = false, .oversize = 64 * kMiB}});
   card->free(in_graph_pool(card, {0, 1}, 600 * kMiB));
   card->begin_pool_scope({0, 1}, [](StreamHandle) { return true; });
   EXPECT_EQ(card.use(700 * kMiB), Address::kNull);

@@ -20,7 +20,7 @@ void Model::repeat_a_step() {
     each = {choose_(streams_.size()), kMiB + 1 + choose_(setup_.mib * kMiB / 8), 1 + choose_(requests.size()),
             choose_(streams_.size()), static_cast<End>(choose_(3))};
   }
-  const size_t count = requests.size() * (8 + choose_(8));
+  const size_t count = requests.size() * (10 + choose_(8));
   const size_t upset_at = choose_(2 * count);
   std::vector<Held> held;
   for (size_t time = 0; time < count; ++time) {
