@@ -7,8 +7,11 @@ namespace {
 
 // How many vacancies, and holes of each lane, a search starts from. Training loops have fewer.
 constexpr size_t kCandidates = 64;
-// A new vacancy strands part of a chunk on each side at every later peak, so it must yield this many.
-constexpr size_t kWorthACut = 2;
+// A new vacancy strands part of a chunk on each side at every later peak. So it is cut only where it yields
+// two chunks now, or can grow to three.
+bool is_worth_a_cut(size_t idle, size_t wanted, size_t chunk) {
+  return std::min(idle, wanted) >= 2 * chunk || idle >= 3 * chunk;
+}
 
 // Adjacent addresses, and the blocks that hold the first and the last of them.
 struct Run {
@@ -189,7 +192,7 @@ std::vector<Idle> find_idle(const Layout& layout, Grain grain, size_t wanted, co
     if (common(memory, except).size != 0) memory = between(except.end(), memory.end());
     const bool cuts = !run.follows_a_vacancy() && !run.precedes_a_vacancy();
     if (memory.size == 0 ||
-        (cuts && search.effort == Effort::kUsual && memory.size < kWorthACut * grain.chunk))
+        (cuts && search.effort == Effort::kUsual && !is_worth_a_cut(memory.size, wanted, grain.chunk)))
       return;
     if (grain.chunk != 0 && memory.size > wanted)
       memory = between(round_down(memory.end() - wanted, grain.chunk), memory.end());
