@@ -26,7 +26,9 @@ std::optional<Epoch> last_deferred_in(const Layout& layout, Span span) {
 Block* Miss::consult_planner(Mutex& mutex) {
   Planner& planner = memory_.planner;
   if (pool_ != nullptr || size_ <= Heap::kLargestSmall || is_plain_) return nullptr;
-  const bool may_plan = memory_.options.mode == Mode::kMoving && !memory_.options.headroom;
+  // On one stream a little headroom ends the rent, and unlike a plan's arena it serves every request.
+  const bool may_plan = memory_.options.mode == Mode::kMoving && !memory_.options.headroom &&
+                        (streams_take_turns() || planner.has_step());
   if (!may_plan || !memory_.may_fence_early() || is_capturing()) return planner.forget_step(), nullptr;
 
   const auto locate = [&] {

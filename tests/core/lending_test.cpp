@@ -82,6 +82,20 @@ TEST_F(LendingTest, APlanThatABlockIsInTheWayOfIsMadeAgain) {
   EXPECT_EQ(afterwards.late_calls, 0);
 }
 
+TEST_F(LendingTest, OneStreamBuysWhatItKeepsMoving) {
+  Card card(kRoomy);
+  const Figures figures = measure(card, [&] {
+    const Address early = card.use(400 * kMiB);
+    const Address kept = card.use(100 * kMiB);
+    card->free(early);
+    card->free(card.use(500 * kMiB));
+    card->free(kept);
+  });
+  EXPECT_EQ(card.decided("plan", "step repeats"), 0);
+  EXPECT_GT(card.decided("buy", "debt"), 0);
+  EXPECT_EQ(figures.late_calls, 0);
+}
+
 TEST_F(LendingTest, AJobThatBarelyFitsNeedsNoPlan) {
   const size_t peak = [] {
     Card card(kRoomy);

@@ -242,7 +242,7 @@ def test_one_launch_is_one_attempt_until_it_restarts(tmp_path, monkeypatch):
 
 def test_a_pool_and_a_sweep_are_one_run_in_which_nobody_is_killed(tmp_path):
     source = """
-        import multiprocessing
+        import multiprocessing, time
         def trial(size):
             list(train(torch.nn.Linear(64, 8).cuda(), 1))
             torch.empty(size, dtype=torch.uint8, device="cuda")
@@ -250,8 +250,14 @@ def test_a_pool_and_a_sweep_are_one_run_in_which_nobody_is_killed(tmp_path):
         for size in (1, 2 << 30, 1):
             (process := fork.Process(target=trial, args=[size])).start()
             process.join()
+        all_busy = fork.Barrier(3)
+        def stay(size):  # An idle worker may leave by itself before the pool terminates it.
+            trial(size)
+            all_busy.wait()
+            time.sleep(600)
         with fork.Pool(2) as pool:
-            pool.map(trial, [1, 1])
+            pool.map_async(stay, [1, 1], chunksize=1)
+            all_busy.wait()
         raise SystemExit(4)
     """
     assert finish(start(tmp_path, source))[0] == 4
