@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contenders import EXPANDABLE, LOWTIDE
 from gpu_check.framework import Finding, Gpu, check, expect, figure, table
 
-_MEMORY_TOLERANCE = 1.5  # A pool's first segments are plain, and a larger block cannot reuse them.
+_MEMORY_TOLERANCE = 1.15  # A pool's first segments are plain, and a larger block cannot reuse them.
 
 
 @check
