@@ -3,6 +3,7 @@
 
 #include "fixture.h"
 #include "sharded_job.h"
+#include "streams/fences.h"
 
 namespace lowtide::testing {
 namespace {
@@ -201,6 +202,17 @@ TEST_F(LendingTest, NoEarlyFenceBreaksACaptureOnTheStreamThatAllocates) {
   lowtide_sim_begin_capture(0, side);
   for (int kernel = 0; kernel < 10; ++kernel) card->free(card->allocate({kGiB, side}).address);
   EXPECT_EQ(lowtide_sim_end_capture(0, side), 0);
+}
+
+TEST_F(LendingTest, NoFenceIsTakenWhileACaptureIsOpenWhoeverAsks) {
+  driver::Gpu gpu(0);
+  const driver::ContextScope scope(gpu);
+  Captures captures;
+  Fences fences(gpu, captures, 1s);
+  captures.mark(/*begins=*/true);
+  EXPECT_FALSE(fences.take());
+  captures.mark(/*begins=*/false);
+  EXPECT_TRUE(fences.take());
 }
 
 TEST_F(LendingTest, APlannedPlaceIsAwaitedThoughTheProgramUsedToWait) {
