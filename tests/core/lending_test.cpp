@@ -97,6 +97,15 @@ TEST_F(LendingTest, OneStreamBuysWhatItKeepsMoving) {
   EXPECT_EQ(figures.late_calls, 0);
 }
 
+TEST_F(LendingTest, AChunkThatIsNotWorthACutStillCountsAsIdle) {
+  Card card(kRoomy);
+  card.use(30 * kMiB);
+  const Address middle = card.use(40 * kMiB);
+  card.use(25 * kMiB);
+  card->free(middle);
+  EXPECT_EQ(card->usage().idle, 20 * kMiB);
+}
+
 TEST_F(LendingTest, AJobThatBarelyFitsNeedsNoPlan) {
   const size_t peak = [] {
     Card card(kRoomy);
