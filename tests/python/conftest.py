@@ -1,5 +1,6 @@
 """Connects harness.py to pytest."""
 
+import contextlib
 import functools
 
 import pytest
@@ -25,3 +26,15 @@ def pytest_pyfunc_call(pyfuncitem):
 def run_script(tmp_path):
     """Runs Python source in a new interpreter, and returns the CompletedProcess."""
     return functools.partial(harness.run_script, tmp_path)
+
+
+@pytest.fixture(scope="module")
+def servers():
+    """Those from which `make gpu-check` forks its probes."""
+    from gpu_check.framework import serving_forks
+
+    with pytest.MonkeyPatch.context() as patch, contextlib.ExitStack() as stack:
+        patch.setenv("LOWTIDE_SIM_DEVICES", "2")
+        addresses = stack.enter_context(serving_forks(simulated=True))
+        patch.undo()
+        yield addresses
