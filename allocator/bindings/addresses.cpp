@@ -10,7 +10,26 @@ Adapter* paging_adapter = nullptr;
 // Of the base classes, which no subclass can override.
 PyObject* tensor_impl_getter = nullptr;
 PyObject* storage_impl_getter = nullptr;
-PyObject* globals_of_saving = nullptr;
+
+// What the Python code of a package or module does with an address.
+enum class Use : uint8_t { kCompares, kLaunches, kKeeps };
+auto& known_uses = *new std::map<std::string, Use, std::less<>>;
+
+// The most specific name decides. An address is a plain number, so unknown code may do anything with it.
+Use use_by_caller() {
+  PyObject* const globals = PyEval_GetGlobals();
+  PyObject* const module = globals != nullptr ? PyDict_GetItem(globals, interned<"__name__">()) : nullptr;
+  const char* const text = module != nullptr ? PyUnicode_AsUTF8(module) : nullptr;
+  if (text == nullptr) return PyErr_Clear(), Use::kKeeps;
+  for (std::string_view name = text;; name = name.substr(0, name.rfind('.'))) {
+    if (const auto known = known_uses.find(name); known != known_uses.end()) return known->second;
+    if (name.find('.') == std::string_view::npos) return Use::kKeeps;
+  }
+}
+
+Adapter::Taker taker_for(Use use) {
+  return use == Use::kKeeps ? Adapter::Taker::kKeeps : Adapter::Taker::kLaunches;
+}
 
 // Null if the object is of another type, as the built-in will say.
 void* impl_of(PyObject* object, PyObject* getter) {
@@ -60,7 +79,7 @@ void intercept_tensor_address(py::handle method) {
   static PyCFunction plainly = nullptr;
   if (plainly != nullptr || method.is_none()) return;
   plainly = std::exchange(entry_of(method, METH_NOARGS), [](PyObject* tensor, PyObject* nothing) {
-    tell(tensor, Adapter::Taker::kLaunches);
+    tell(tensor, taker_for(use_by_caller()));
     return plainly(tensor, nothing);
   });
 }
@@ -70,14 +89,13 @@ void intercept_storage_address(py::handle method) {
   if (plainly != nullptr) return;
   plainly = std::exchange(entry_of(method, METH_NOARGS), [](PyObject* storage, PyObject* nothing) {
     void* const impl = impl_of(storage, storage_impl_getter);
-    // torch.save only compares addresses. It takes them all at once, so those that did not fit on the card
-    // would stay in host memory for good.
-    const bool only_compares = impl != nullptr && PyEval_GetGlobals() == globals_of_saving;
+    const Use use = use_by_caller();
+    const bool only_compares = impl != nullptr && use == Use::kCompares;
     if (const Address address = only_compares ? paging_adapter->peek_at_address(impl) : Address::kNull;
         address != Address::kNull) {
       return PyLong_FromVoidPtr(pointer_to(address));
     }
-    paging_adapter->on_address_taken(impl, nullptr, Adapter::Taker::kLaunches);
+    paging_adapter->on_address_taken(impl, nullptr, taker_for(use));
     return plainly(storage, nothing);
   });
 }
@@ -85,19 +103,24 @@ void intercept_storage_address(py::handle method) {
 }  // namespace
 
 void bind_addresses(py::module_& module) {
-  module.def("notice_taken_addresses",
-             [](Adapter& adapter, const py::type& tensor, const py::type& storage, const py::dict& saving,
-                py::handle to_dlpack, py::handle to_versioned_dlpack) {
-               paging_adapter = &adapter;
-               tensor_impl_getter = py::object(tensor.attr("_cdata")).release().ptr();
-               storage_impl_getter = py::object(storage.attr("_cdata")).release().ptr();
-               globals_of_saving = saving.inc_ref().ptr();
-               intercept_export<0>(to_dlpack);
-               intercept_export<1>(to_versioned_dlpack);
-               intercept_tensor_address<0>(tensor.attr("data_ptr"));
-               intercept_tensor_address<1>(py::getattr(tensor, "const_data_ptr", py::none()));
-               intercept_storage_address(storage.attr("data_ptr"));
-             });
+  using Names = std::vector<std::string>;
+  module.def("know_address_takers", [](const Names& compare, const Names& launch, const Names& keep) {
+    for (const auto& [names, use] :
+         {std::pair(&compare, Use::kCompares), {&launch, Use::kLaunches}, {&keep, Use::kKeeps}}) {
+      for (const std::string& name : *names) known_uses[name] = use;
+    }
+  });
+  module.def("notice_taken_addresses", [](Adapter& adapter, const py::type& tensor, const py::type& storage,
+                                          py::handle to_dlpack, py::handle to_versioned_dlpack) {
+    paging_adapter = &adapter;
+    tensor_impl_getter = py::object(tensor.attr("_cdata")).release().ptr();
+    storage_impl_getter = py::object(storage.attr("_cdata")).release().ptr();
+    intercept_export<0>(to_dlpack);
+    intercept_export<1>(to_versioned_dlpack);
+    intercept_tensor_address<0>(tensor.attr("data_ptr"));
+    intercept_tensor_address<1>(py::getattr(tensor, "const_data_ptr", py::none()));
+    intercept_storage_address(storage.attr("data_ptr"));
+  });
   module.def("keep_address", [](py::handle tensor_or_storage) {
     if (paging_adapter == nullptr) return;
     void* const storage = impl_of(tensor_or_storage.ptr(), storage_impl_getter);

@@ -27,6 +27,19 @@ void bind_host(py::module_& module);
 void bind_sites(py::module_& module);
 void bind_replay(py::module_& module);
 
+template <size_t kSize>
+struct Literal {
+  constexpr Literal(const char (&given)[kSize]) { std::copy_n(given, kSize, text.begin()); }  // NOLINT
+  std::array<char, kSize> text{};
+};
+
+// A Python string, made once.
+template <Literal kText>
+PyObject* interned() {
+  static PyObject* const made = PyUnicode_InternFromString(kText.text.data());
+  return made;
+}
+
 // Names and messages may hold any bytes.
 inline py::str text_of(const std::string& bytes) {
   return py::bytes(bytes).attr("decode")("utf-8", "replace");

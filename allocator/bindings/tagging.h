@@ -28,19 +28,6 @@ inline auto& modules = *new WeakMap<Named>;
 inline auto& optimizers = *new WeakMap<KnownOptimizer>;
 inline py::handle helpers;
 
-template <size_t kSize>
-struct Literal {
-  constexpr Literal(const char (&given)[kSize]) { std::copy_n(given, kSize, text.begin()); }  // NOLINT
-  std::array<char, kSize> text{};
-};
-
-// A Python string, made once.
-template <Literal kText>
-PyObject* interned() {
-  static PyObject* const made = PyUnicode_InternFromString(kText.text.data());
-  return made;
-}
-
 // Zero unless the answer is a number. What a helper raises is for the program: it has dealt with its own
 // faults.
 template <Literal kHelper, class... Objects>

@@ -92,5 +92,10 @@ def product(target, first, second):
     torch.mul(first, second, out=target)
 
 
+def call_from(module, function, *arguments):
+    """The pager goes by whose code asks for an address."""
+    return eval("function(*arguments)", {"__name__": module, "function": function, "arguments": arguments})
+
+
 def tritons_way(tensor):
-    return Place.of(tensor, tensor.data_ptr())
+    return Place.of(tensor, call_from("triton.runtime.jit", tensor.data_ptr))

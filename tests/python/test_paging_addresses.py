@@ -9,6 +9,7 @@ from multiprocessing.reduction import ForkingPickler
 import pytest
 import torch
 from torch import nn
+from torch.utils._pytree import tree_map
 
 import host_kernels
 from host_kernels import Place, launch
@@ -19,6 +20,7 @@ from paging_job import (
     LENGTH,
     Job,
     Layer,
+    call_from,
     pass_time,
     product,
     squeeze,
@@ -68,14 +70,13 @@ def test_kernels_that_take_addresses_as_triton_does():
 
 
 def test_an_address_stays_good_until_its_kernel_is_launched():
-    ways = [torch.Tensor.data_ptr, lambda tensor: tensor.untyped_storage().data_ptr()]
-    ways += [torch.Tensor.const_data_ptr] if hasattr(torch.Tensor, "const_data_ptr") else []
-
     def program():
         job = Job()
+        ways = [job.weight.data_ptr, job.weight.untyped_storage().data_ptr]
+        ways += [job.weight.const_data_ptr] if hasattr(torch.Tensor, "const_data_ptr") else []
         for take in ways:
             job.park()
-            source, result = Place.of(job.weight, take(job.weight)), torch.empty_like(job.weight)
+            source, result = Place.of(job.weight, call_from("triton", take)), torch.empty_like(job.weight)
             assert not is_parked(job.weight)
             held = [block(8) for _ in range(FREE // 8)]
             launch(product, tritons_way(result), source, source)
@@ -206,6 +207,30 @@ def test_an_address_stays_good_while_another_thread_works():
 
 
 # Kept addresses
+
+
+TAKERS = {
+    "tensor": lambda tensor: tensor.data_ptr(),
+    "storage": lambda tensor: tensor.untyped_storage().data_ptr(),
+    "typed storage": lambda tensor: tensor._typed_storage()._data_ptr(),
+    "tree_map": lambda tensor: tree_map(torch.Tensor.data_ptr, tensor),
+    "another library": lambda tensor: call_from("torch_scatter", tensor.data_ptr),
+}
+
+
+@pytest.mark.parametrize("way", TAKERS)
+def test_the_program_may_keep_an_address_from_before_the_first_step(way):
+    def program():
+        job = Job()
+        kept = Place.of(job.weight, TAKERS[way](job.weight))
+        for _ in range(2):
+            yield job.step()
+            pass_time(), squeeze()
+            assert not is_parked(job.weight) and (paged().parameters > 0) == is_short()
+            launch(torch.Tensor.abs_, kept), launch(torch.Tensor.sqrt_, kept)
+        yield job.weights()
+
+    assert_as_with_room(program)
 
 
 def through_dlpack(tensor, stream):

@@ -20,6 +20,7 @@ from paging_job import (
     LENGTH,
     Job,
     JobWithMomentum,
+    call_from,
     pass_time,
     product,
     squeeze,
@@ -324,7 +325,7 @@ def test_torch_compile():
 
         def run(operands):
             for each in operands:
-                each.data_ptr()
+                call_from("torch._inductor.runtime", each.data_ptr)
             return graph(*operands)
 
         run._boxed_call = True

@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 
 from lowtide._base.errors import LowtideError
 from lowtide._native import core
-from lowtide._torch import internals
+from lowtide._torch import address_takers, internals
 
 _libraries: list[torch.library.Library] = []  # Each takes its kernels with it.
 
@@ -74,8 +74,8 @@ def notice_backward_passes(adapter: core.Adapter) -> None:
 def notice_taken_addresses(adapter: core.Adapter) -> None:
     """A tensor whose address another library has must not be paged."""
     exports = torch._C._to_dlpack, torch._C._to_dlpack_versioned
-    saving = vars(torch.serialization)
-    core.notice_taken_addresses(adapter, internals.TENSOR, torch._C.StorageBase, saving, *exports)
+    core.know_address_takers(address_takers.COMPARE, address_takers.LAUNCH, address_takers.KEEP)
+    core.notice_taken_addresses(adapter, internals.TENSOR, torch._C.StorageBase, *exports)
     describe = vars(torch.Tensor)["__cuda_array_interface__"].fget
     get_item: Callable[..., object] = torch.UntypedStorage.__getitem__
 
