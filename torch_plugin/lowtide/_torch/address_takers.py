@@ -1,4 +1,4 @@
-"""What packages and modules do with a `data_ptr()`. Any other code may keep it, so its tensor is not paged."""
+"""What packages and modules do with a `data_ptr()`. Any other code may keep it."""
 
 # These take many at once, and those that did not fit on the card would stay in host memory for good.
 COMPARE = ["torch.serialization", "lowtide._collecting"]
