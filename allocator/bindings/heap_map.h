@@ -3,7 +3,7 @@
 
 #include <unordered_set>
 
-#include "bindings/heap_walk.h"
+#include "bindings/finalisers.h"
 
 namespace lowtide::bindings {
 
@@ -46,28 +46,23 @@ class HeapMap {
   }
 
   // Leaves only the dead among the newest objects young, so that a young collection frees them however large
-  // the heap is. Call lowtide_bring_young_objects_back after it. Returns each whose end would run code, with
-  // its weak reference's callback, or with None for a finaliser.
+  // the heap is. Call lowtide_bring_young_objects_back after it. Returns their Finalisers.
   py::list renew_dead(bool looks_far) const {
     ObjectNumbers newest;
     const size_t most = looks_far ? kMostObjects : lowtide_count_young_objects(kMostObjects) + kNearObjects;
     for_newest_objects([&](PyObject* object) { return newest.add(object) < most; });
     const std::vector<bool> alive = alive_among(newest);
     lowtide_set_young_objects_aside();
-    std::vector<std::pair<py::handle, py::handle>> with_code;
+    std::vector<PyObject*> dead;
     for (uint32_t number = 0; number < newest.size(); ++number) {
-      PyObject* const object = newest[number];
-      if (!alive[number]) {
-        PyObject_GC_UnTrack(object), PyObject_GC_Track(object);
-        if (Py_TYPE(object)->tp_finalize != nullptr) with_code.emplace_back(object, Py_None);
-      } else if (PyWeakref_CheckRef(object)) {
-        PyObject* const target = reinterpret_cast<PyWeakReference*>(object)->wr_object;
-        PyObject* const callback = reinterpret_cast<PyWeakReference*>(object)->wr_callback;
-        if (const uint32_t at = callback != nullptr ? newest.find(target) : kNone; at != kNone && !alive[at])
-          with_code.emplace_back(target, callback);
-      }
+      if (!alive[number]) dead.push_back(newest[number]);
     }
-    return py::cast(with_code);
+    for (PyObject* object : dead) PyObject_GC_UnTrack(object), PyObject_GC_Track(object);
+    const auto is_dead = [&](PyObject* object) {
+      const uint32_t number = newest.find(object);
+      return number != kNone && !alive[number];
+    };
+    return py::cast(finalisers_of(std::move(dead), is_dead, 2 * kMostWork));
   }
 
  private:

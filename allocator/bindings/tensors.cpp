@@ -66,6 +66,22 @@ void notice_backward_passes(py::handle method, const Adapter& given) {
   descriptor->d_method = &noticing;
 }
 
+// A look at a graph makes a Python object for each node. Newer PyTorch keeps that with the node, and then
+// frees a chain by recursion, which overflows the stack. Python's own containers avoid that in this way.
+void free_nodes_without_recursion(const py::type& any_node, const py::list& types) {
+  static const destructor plainly = reinterpret_cast<PyTypeObject*>(any_node.ptr())->tp_dealloc;
+  static constexpr destructor kInTurn = [](PyObject* node) {
+    PyObject_GC_UnTrack(node);
+    Py_TRASHCAN_BEGIN(node, Py_TYPE(node)->tp_dealloc);
+    plainly(node);
+    Py_TRASHCAN_END;
+  };
+  for (const py::handle each : types) {
+    auto* const type = reinterpret_cast<PyTypeObject*>(each.ptr());
+    if (type->tp_dealloc == plainly && PyType_IS_GC(type)) type->tp_dealloc = kInTurn;
+  }
+}
+
 TensorFacts facts_of(py::handle tensor) {
   const void* impl = nullptr;
   tagging.adapter().without_torch_function([&] { impl = impl_of(tensor); });
@@ -177,6 +193,7 @@ void bind_tensors(py::module_& module) {
     paging::claim(facts, may_be_paged ? Role::kState : Role::kUnknown);
   });
   module.def("count_gradient_assignments", count_gradient_assignments);
+  module.def("free_nodes_without_recursion", free_nodes_without_recursion);
   module.def("notice_backward_passes", notice_backward_passes);
   module.def("blocks_of_sparse", [](py::handle tensor, const py::type& base) {
     if (tensor_base == nullptr) know_tensors(base);

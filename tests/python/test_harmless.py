@@ -114,6 +114,20 @@ def test_a_traced_function_can_still_drop_a_variable():
 
 
 @pytest.mark.gpu
+def test_a_long_graph_that_has_been_searched_is_freed_on_a_small_stack():
+    def work():
+        total = block(2).float().requires_grad_().square().sum()
+        for _ in range(4000):
+            total = total * 0.99
+        found.extend(lowtide.holders())
+
+    found = []
+    threading.stack_size(256 << 10)
+    (thread := threading.Thread(target=work)).start()
+    thread.join()
+    assert "`total`" in str(found) and torch.cuda.memory_allocated() == 0
+
+
 def test_a_glance_leaves_a_large_heap_unread(monkeypatch):
     data = [{"ids": [n], "label": [n]} for n in range(500_000)]
     kept = [torch.ones(8) for _ in range(12)]

@@ -9,6 +9,7 @@ import warnings
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy
 import pytest
 import torch
 from torch import nn
@@ -332,6 +333,17 @@ def test_float32_copies_that_an_optimizer_updates_are_told_from_the_weights():
     assert optimizer
 
 
+def test_a_list_that_stopped_growing_is_no_leak_of_the_helper_that_made_it():
+    def made(mib):
+        return torch.empty(mib * MIB, dtype=torch.uint8, device="cuda")
+
+    kept, model = [made(2) for _ in range(450)], deep(depth=1).requires_grad_(False)
+    for _ in range(3):
+        model(rows(8))
+    message = error_of(lambda: made(200))
+    assert "Cause (leftover)" in message and "`kept`" in message and kept
+
+
 def test_the_error_that_ends_a_probe_is_explained_like_the_first():
     _, step = trained()
     kept = [block(0.04) for _ in range(15_000)]
@@ -349,7 +361,7 @@ def test_a_notebooks_line_is_named_by_its_cell():
     assert "It failed at Cell In[2], line 2." in str(result.error_in_exec)
 
 
-@pytest.mark.parametrize("kind", ["method", "generator", "finalize"])
+@pytest.mark.parametrize("kind", ["method", "generator", "finalize", "untracked part", "old part"])
 def test_finalisers_are_left_to_the_programs_own_collector(kind):
     """One may want a lock that the failing thread holds, or work only on the thread that made its object."""
 
@@ -370,14 +382,20 @@ def test_finalisers_are_left_to_the_programs_own_collector(kind):
     def note():
         threads.append(threading.get_ident())
 
-    threads = []
+    threads, old = [], [[WithMethod()]] if kind == "old part" else []
+    newer = [[] for _ in range(420_000 * len(old))]
     gc.collect()
     cycle = Cycle(100)
     if kind == "finalize":
         weakref.finalize(cycle, note)
+    elif kind == "untracked part":
+        cycle.part = numpy.zeros(1)
+        weakref.finalize(cycle.part, note)
+    elif kind == "generator":
+        cycle.part = suspended()
+        next(cycle.part)
     else:
-        cycle.part = WithMethod() if kind == "method" else suspended()
-        kind == "method" or next(cycle.part)
+        cycle.part = old.pop() if newer else WithMethod()
     Cycle(500)
     del cycle
     kept = block(600)  # Only the plain cycle has to go for this.

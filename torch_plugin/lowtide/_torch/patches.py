@@ -65,6 +65,11 @@ def count_gradient_assignments() -> None:
     core.count_gradient_assignments(vars(internals.TENSOR)["grad"])
 
 
+def free_nodes_without_recursion() -> None:
+    """Or a long graph that a search for holders has gone through would overflow the stack as it is freed."""
+    core.free_nodes_without_recursion(vars(torch._C._functions)["MulBackward0"], object.__subclasses__())
+
+
 def notice_backward_passes(adapter: core.Adapter) -> None:
     """Backward replaces gradients without the GIL, so no other thread may read them."""
     core.notice_backward_passes(vars(torch._C._ImperativeEngine)["run_backward"], adapter)

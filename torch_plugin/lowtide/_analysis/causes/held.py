@@ -77,7 +77,8 @@ class _Kept:
             return self.part("request", "is a deep copy that the failing line is making", topic="copy")
         if group.kind != "kept":
             return None
-        if self.is_here and group.blocks >= _FEWEST_BIRTHS and self.is_large and not self.has_graphs:
+        is_added_to = self.is_here and held.is_still_growing and group.blocks >= _FEWEST_BIRTHS
+        if is_added_to and self.is_large and not self.has_graphs:
             what = f"is {group.blocks:,} tensors that the failing line is adding to"
             return self.part("leak", what, Proof.SIZE, "hoard")
         is_fresh = held.births == 1 and held.is_still_growing and group.blocks < _FEWEST_BIRTHS
