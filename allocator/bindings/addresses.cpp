@@ -6,6 +6,8 @@
 namespace lowtide::bindings {
 namespace {
 
+constexpr const char* kUnknownWay = "The option `spill` does not know how this PyTorch hands out addresses.";
+
 Adapter* paging_adapter = nullptr;
 // Of the base classes, which no subclass can override.
 PyObject* tensor_impl_getter = nullptr;
@@ -15,7 +17,7 @@ PyObject* storage_impl_getter = nullptr;
 enum class Use : uint8_t { kCompares, kLaunches, kKeeps };
 auto& known_uses = *new std::map<std::string, Use, std::less<>>;
 
-// The most specific name decides. An address is a plain number, so unknown code may do anything with it.
+// An address is a plain number, so unknown code may do anything with it.
 Use use_by_caller() {
   PyObject* const globals = PyEval_GetGlobals();
   PyObject* const module = globals != nullptr ? PyDict_GetItem(globals, interned<"__name__">()) : nullptr;
@@ -25,10 +27,6 @@ Use use_by_caller() {
     if (const auto known = known_uses.find(name); known != known_uses.end()) return known->second;
     if (name.find('.') == std::string_view::npos) return Use::kKeeps;
   }
-}
-
-Adapter::Taker taker_for(Use use) {
-  return use == Use::kKeeps ? Adapter::Taker::kKeeps : Adapter::Taker::kLaunches;
 }
 
 // Null if the object is of another type, as the built-in will say.
@@ -53,8 +51,7 @@ PyCFunction& entry_of(py::handle builtin, int flags) {
                               : Py_IS_TYPE(it, &PyMethodDescr_Type)
                                   ? reinterpret_cast<PyMethodDescrObject*>(it)->d_method
                                   : nullptr;
-  if (method == nullptr || method->ml_flags != flags)
-    throw Error("The option `spill` does not know how this PyTorch hands out addresses.");
+  if (method == nullptr || method->ml_flags != flags) throw Error(kUnknownWay);
   return method->ml_meth;
 }
 
@@ -73,14 +70,55 @@ void intercept_export(py::handle function) {
       std::exchange(entry_of(function, METH_VARARGS | METH_KEYWORDS), std::bit_cast<PyCFunction>(kEntry)));
 }
 
-// A write hook would not do: it misses a const address, and a second thread's.
+// DLPack's table of C functions, as in version 1 of its header.
+struct ExchangeTable {
+  using Export = int (*)(void* object, void* result);
+
+  uint32_t major, minor;  // NOLINT(readability-isolate-declaration)
+  void* older;
+  void* allocate;
+  Export export_owned;
+  void* import_owned;
+  Export export_borrowed;
+  void* current_stream;
+};
+
+// A copy, which consumers may keep for the life of the process.
+template <int kWhich>
+py::capsule intercept_exchange(const py::capsule& table) {
+  static const ExchangeTable plainly = *table.get_pointer<ExchangeTable>();
+  if (plainly.major != 1) throw Error(kUnknownWay);
+  static ExchangeTable ours = plainly;
+  ours.export_owned = [](void* tensor, void* result) {
+    return tell(static_cast<PyObject*>(tensor), Adapter::Taker::kKeeps), plainly.export_owned(tensor, result);
+  };
+  ours.export_borrowed = [](void* tensor, void* result) {
+    return tell(static_cast<PyObject*>(tensor), Adapter::Taker::kKeeps),
+           plainly.export_borrowed(tensor, result);
+  };
+  return py::capsule(&ours, "dlpack_exchange_api");
+}
+
+// The tensor may be null. A write hook would not do: it misses a const address, and a second thread's.
+PyObject* take_address(void* storage, const void* tensor, const auto& plainly) {
+  const Use use = use_by_caller();
+  if (use == Use::kCompares && storage != nullptr) {
+    const Address address = paging_adapter->peek_at_address(storage, tensor);
+    if (address != Address::kNull) return PyLong_FromVoidPtr(pointer_to(address));
+  }
+  paging_adapter->on_address_taken(storage, tensor,
+                                   use == Use::kKeeps ? Adapter::Taker::kKeeps : Adapter::Taker::kLaunches);
+  return plainly();
+}
+
 template <int kWhich>
 void intercept_tensor_address(py::handle method) {
   static PyCFunction plainly = nullptr;
   if (plainly != nullptr || method.is_none()) return;
   plainly = std::exchange(entry_of(method, METH_NOARGS), [](PyObject* tensor, PyObject* nothing) {
-    tell(tensor, taker_for(use_by_caller()));
-    return plainly(tensor, nothing);
+    const void* const impl = impl_of(tensor, tensor_impl_getter);
+    return take_address(impl != nullptr ? paging_adapter->storage_of(impl) : nullptr, impl,
+                        [&] { return plainly(tensor, nothing); });
   });
 }
 
@@ -88,15 +126,8 @@ void intercept_storage_address(py::handle method) {
   static PyCFunction plainly = nullptr;
   if (plainly != nullptr) return;
   plainly = std::exchange(entry_of(method, METH_NOARGS), [](PyObject* storage, PyObject* nothing) {
-    void* const impl = impl_of(storage, storage_impl_getter);
-    const Use use = use_by_caller();
-    const bool only_compares = impl != nullptr && use == Use::kCompares;
-    if (const Address address = only_compares ? paging_adapter->peek_at_address(impl) : Address::kNull;
-        address != Address::kNull) {
-      return PyLong_FromVoidPtr(pointer_to(address));
-    }
-    paging_adapter->on_address_taken(impl, nullptr, taker_for(use));
-    return plainly(storage, nothing);
+    return take_address(impl_of(storage, storage_impl_getter), nullptr,
+                        [&] { return plainly(storage, nothing); });
   });
 }
 
@@ -104,11 +135,12 @@ void intercept_storage_address(py::handle method) {
 
 void bind_addresses(py::module_& module) {
   using Names = std::vector<std::string>;
-  module.def("know_address_takers", [](const Names& compare, const Names& launch, const Names& keep) {
-    for (const auto& [names, use] :
-         {std::pair(&compare, Use::kCompares), {&launch, Use::kLaunches}, {&keep, Use::kKeeps}}) {
-      for (const std::string& name : *names) known_uses[name] = use;
-    }
+  module.def("know_address_takers", [](const Names& compare, const Names& launch) {
+    for (const std::string& name : compare) known_uses[name] = Use::kCompares;
+    for (const std::string& name : launch) known_uses[name] = Use::kLaunches;
+  });
+  module.def("noticing_exchange_table", [](const py::capsule& table, bool is_read_only) {
+    return is_read_only ? intercept_exchange<0>(table) : intercept_exchange<1>(table);
   });
   module.def("notice_taken_addresses", [](Adapter& adapter, const py::type& tensor, const py::type& storage,
                                           py::handle to_dlpack, py::handle to_versioned_dlpack) {

@@ -44,7 +44,7 @@ class Adapter {
   enum class Taker : uint8_t { kLaunches, kKeeps, kSwaps };
   virtual void* storage_of(const void* tensor_impl) const = 0;
   virtual void on_address_taken(void* storage, const void* tensor_impl, Taker taker) noexcept = 0;
-  virtual Address peek_at_address(void* storage) const = 0;
+  virtual Address peek_at_address(void* storage, const void* tensor_impl) const = 0;
 
   virtual void set_tagging(bool on) = 0;
   // Of this thread's label stack, so that the backward pass can be told whose work it undoes.

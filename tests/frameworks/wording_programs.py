@@ -242,7 +242,7 @@ def on_the_host(layers):
 @follows("fewer_parameters:deepspeed")
 def deepspeeds_stage(fixed):
     allow_for_the_failed_engine()
-    with_deepspeed(on_the_host(48), rows(1, 2048), ranks=4, stage=3 if fixed else 1)
+    with_deepspeed(on_the_host(52), rows(1, 2048), ranks=6, stage=3 if fixed else 1)
 
 
 @follows("load_smaller:deepspeed")

@@ -181,6 +181,36 @@ def test_an_activation_stays_while_python_holds_the_alias_that_gave_its_address(
     assert_as_with_room(program)
 
 
+def test_a_saved_tensor_that_is_known_by_its_address_may_be_changed():
+    def program():
+        (job := Job()).park()
+        with torch.autograd.graph.allow_mutation_on_saved_tensors():
+            x = job.input.clone().requires_grad_()
+            ballast = [block(2) for _ in range(40)]  # So the next result comes to the last resort.
+            result = (saved := x.exp()).sin()
+            del ballast
+            with torch.no_grad():
+                saved.mul_(2)
+            result.sum().backward()
+        yield digest(x.grad)
+
+    assert_as_with_room(program)
+
+
+def test_saving_a_model_that_is_larger_than_the_card_leaves_no_weight_in_host_memory(tmp_path):
+    import safetensors.torch
+
+    def program():
+        job = Job(depth=40)
+        job.score()
+        safetensors.torch.save_model(job.model, tmp_path / "model")
+        yield digest(*safetensors.torch.load_file(tmp_path / "model").values())
+        occupy(0), job.score(), job.score()
+        assert not any(map(is_parked, job.model.parameters()))
+
+    assert_as_with_room(program)
+
+
 def test_an_activation_can_be_swapped():
     def program():
         job = Job()
@@ -242,8 +272,26 @@ def through_a_capsule(tensor, _):
 
 
 def address_in(capsule, tensor):
+    return Place.of(tensor, pointer_in(capsule, b"dltensor")[0])
+
+
+def pointer_in(capsule, name):
     read = ctypes.PYFUNCTYPE(ctypes.POINTER(ctypes.c_size_t), ctypes.py_object, ctypes.c_char_p)
-    return Place.of(tensor, read(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, b"dltensor")[0])
+    return read(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, name)
+
+
+def through_the_exchange_table(tensor, _, wrap=torch.Tensor.detach):
+    """As tvm-ffi does."""
+    exported, managed = wrap(tensor), ctypes.POINTER(ctypes.c_size_t)()
+    table = pointer_in(type(exported).__dlpack_c_exchange_api__, b"dlpack_exchange_api")
+    export = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.c_void_p)(table[3])
+    assert export(exported, ctypes.byref(managed)) == 0
+    return Place.of(tensor, managed[4])
+
+
+def through_the_read_only_table(tensor, stream):
+    wrapper = getattr(torch.utils.dlpack, "ReadOnlyTensorWrapper", torch.Tensor.detach)
+    return through_the_exchange_table(tensor.detach(), stream, wrapper)
 
 
 def through_the_array_interface(tensor, _):
@@ -255,7 +303,15 @@ def through_a_slice_of_the_storage(tensor, _):
 
 
 @pytest.mark.parametrize(
-    "export", [through_dlpack, through_a_capsule, through_the_array_interface, through_a_slice_of_the_storage]
+    "export",
+    [
+        through_dlpack,
+        through_a_capsule,
+        through_the_exchange_table,
+        through_the_read_only_table,
+        through_the_array_interface,
+        through_a_slice_of_the_storage,
+    ],
 )
 def test_an_exported_weight_comes_home_and_stays(export):
     def program():
@@ -263,6 +319,7 @@ def test_an_exported_weight_comes_home_and_stays(export):
         job.park()
         torch.cuda.synchronize()
         kept = export(job.weight, stream)
+        assert not is_parked(job.weight)
         with torch.cuda.stream(stream):
             launch(torch.Tensor.sqrt_, kept)
         stream.synchronize()

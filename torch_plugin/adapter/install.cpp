@@ -134,9 +134,12 @@ class TheAdapter final : public Adapter {
     taker == Taker::kKeeps ? expose(*it)
                            : adapter::on_address_taken(*it, static_cast<const c10::TensorImpl*>(tensor_impl));
   }
-  Address peek_at_address(void* storage) const override {
+  Address peek_at_address(void* storage, const void* tensor_impl) const override {
     auto& it = *static_cast<c10::StorageImpl*>(storage);
-    return it.device_type() == c10::kCUDA ? block_of(it) : Address::kNull;
+    const auto* const tensor = static_cast<const c10::TensorImpl*>(tensor_impl);
+    const bool is_plain = tensor == nullptr || (facts_of(*tensor).device >= 0 && tensor->numel() > 0);
+    if (it.device_type() != c10::kCUDA || block_of(it) == Address::kNull || !is_plain) return Address::kNull;
+    return block_of(it) + (tensor != nullptr ? tensor->storage_offset() * tensor->itemsize() : 0);
   }
 
   void set_tagging(bool on) override { adapter::set_tagging(on); }

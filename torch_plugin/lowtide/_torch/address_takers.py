@@ -1,11 +1,14 @@
-"""What packages and modules do with a `data_ptr()`. Any other code may keep it."""
+"""What packages and modules do with a `data_ptr()`. Any other code may keep it, or know a tensor by it."""
 
 # These take many at once, and those that did not fit on the card would stay in host memory for good.
-COMPARE = ["torch.serialization", "lowtide._collecting"]
-# These give it to a kernel at once, or tell tied weights by it.
-LAUNCH = [
-    *("torch", "triton", "bitsandbytes"),
-    *("transformers", "diffusers", "accelerate", "peft", "safetensors", "huggingface_hub"),
+COMPARE = [
+    *("torch.serialization", "lowtide._collecting", "safetensors.torch", "huggingface_hub.serialization"),
+    *("transformers.modeling_utils", "transformers.pytorch_utils"),
 ]
-# These hand it to their caller, or register it with a network card.
-KEEP = ["torch.storage", "torch.utils._pytree", "torch.utils._cxx_pytree", "torch.distributed._transport"]
+# These give it to a kernel at once, check its alignment, or tell tied weights by it.
+LAUNCH = [
+    *("torch._dynamo", "torch._functorch._aot_autograd", "torch._inductor", "torch._higher_order_ops"),
+    *("torch._native", "torch._vendor", "torch.cuda._utils", "torch.nn", "torch.export"),
+    *("torch.distributed.fsdp", "torch.distributed.utils", "torch.distributed.checkpoint"),
+    *("triton", "bitsandbytes", "transformers.integrations", "transformers.trainer", "accelerate", "peft"),
+]
