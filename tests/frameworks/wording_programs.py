@@ -242,7 +242,8 @@ def on_the_host(layers):
 @follows("fewer_parameters:deepspeed")
 def deepspeeds_stage(fixed):
     allow_for_the_failed_engine()
-    with_deepspeed(on_the_host(52), rows(1, 2048), ranks=6, stage=3 if fixed else 1)
+    zero = {"stage": 3 if fixed else 1, "stage3_prefetch_bucket_size": 0}  # or it gathers most layers ahead
+    with_deepspeed(on_the_host(52), rows(1, 2048), ranks=6, **zero)
 
 
 @follows("load_smaller:deepspeed")
