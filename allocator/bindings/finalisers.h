@@ -18,7 +18,8 @@ inline PyWeakReference* first_weak_reference(PyObject* object) {
 // What only the dead refer to ends with them, however old it is and whether or not the collector tracks it.
 // An object with too many references to follow is taken to have a finaliser.
 template <class IsDead>
-Finalisers finalisers_of(std::vector<PyObject*> ending, const IsDead& is_dead, size_t most_work) {
+Finalisers finalisers_of(std::vector<PyObject*> ending, const IsDead& is_dead) {
+  size_t most_work = 6'000'000;  // references followed
   Finalisers found;
   FlatMap<PyObject*, Py_ssize_t> references;  // from what ends
   while (!ending.empty()) {

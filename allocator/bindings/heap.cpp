@@ -49,6 +49,11 @@ void bind_heap(py::module_& module) {
                             bool is_thorough) { return HeapMap(classes, ids, is_thorough); });
   // The default takes about 50 ms.
   module.def("instances_of", instances_of, "base"_a, "among_newest"_a = 2'000'000);
+  module.def("finalisers_of", [](const py::list& objects) {
+    PyObject** const items = PySequence_Fast_ITEMS(objects.ptr());
+    return finalisers_of({items, items + objects.size()}, [](PyObject*) { return false; });
+  });
+  module.def("restore_collection_counts", lowtide_restore_counts);
   module.def("bring_young_objects_back", lowtide_bring_young_objects_back);
   module.def("variables_of", variables_of);
   module.def("start_thread", unnoticed::start_thread);

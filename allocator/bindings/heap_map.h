@@ -46,8 +46,9 @@ class HeapMap {
   }
 
   // Leaves only the dead among the newest objects young, so that a young collection frees them however large
-  // the heap is. Call lowtide_bring_young_objects_back after it. Returns their Finalisers.
-  py::list renew_dead(bool looks_far) const {
+  // the heap is. Call lowtide_bring_young_objects_back after it. Returns their Finalisers, and those that are
+  // wanted.
+  py::tuple renew_dead(bool looks_far) const {
     ObjectNumbers newest;
     const size_t most = looks_far ? kMostObjects : lowtide_count_young_objects(kMostObjects) + kNearObjects;
     for_newest_objects([&](PyObject* object) { return newest.add(object) < most; });
@@ -62,7 +63,9 @@ class HeapMap {
       const uint32_t number = newest.find(object);
       return number != kNone && !alive[number];
     };
-    return py::cast(finalisers_of(std::move(dead), is_dead, 2 * kMostWork));
+    std::vector<py::handle> wanted;
+    std::ranges::copy_if(dead, std::back_inserter(wanted), [&](PyObject* each) { return is_wanted(each); });
+    return py::make_tuple(finalisers_of(std::move(dead), is_dead), wanted);
   }
 
  private:

@@ -182,6 +182,11 @@ void lowtide_resume_collections(int count) {
   }
 }
 
+void lowtide_restore_counts(int young, int middle) {
+  if (young > 0) lowtide_resume_collections(young);
+  generations[1].count = middle;
+}
+
 static PyGC_Head aside;
 
 // Puts the ring's objects before those of `to`, as the older.
@@ -233,6 +238,7 @@ void lowtide_allow_handlers(void) {}
 int lowtide_find_collector(void) { return 0; }
 int lowtide_put_off_collections(int objects) { return 0; }
 void lowtide_resume_collections(int count) {}
+void lowtide_restore_counts(int young, int middle) {}
 void lowtide_set_young_objects_aside(void) {}
 void lowtide_bring_young_objects_back(void) {}
 size_t lowtide_count_young_objects(size_t most) { return most; }

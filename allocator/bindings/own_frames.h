@@ -39,6 +39,9 @@ int lowtide_find_collector(void);
 // objects have been made. The collector's switch is the program's, and stays as it is.
 int lowtide_put_off_collections(int objects);
 void lowtide_resume_collections(int count);
+// After a collection of Lowtide's, from `gc.get_count()` before it, so that Python's own come as they would
+// have.
+void lowtide_restore_counts(int young, int middle);
 
 // Between the two, `gc.collect(0)` goes through only what has been tracked since. With the collector off, the
 // whole heap is young.

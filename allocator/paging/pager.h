@@ -64,6 +64,9 @@ class Pager {
   bool drop_host_copies() noexcept;
 
  private:
+  // Code that has taken an address may prepare a few more operands before it launches its kernel.
+  static constexpr uint64_t kOperatorsBeforeLaunch = 16;
+
   struct Survey {
     std::vector<PageRef> pages;
     std::vector<Pageable> tensors;
@@ -101,6 +104,7 @@ class Pager {
 
   // pager_moves.cpp
   bool may_page() const LOWTIDE_REQUIRES(mutex_);
+  bool may_graph_have(const Block& block) const LOWTIDE_REQUIRES(mutex_);
   bool may_leave(const Page& page) const LOWTIDE_REQUIRES(mutex_);
   static bool may_return(const Page& page);
   Survey survey() const LOWTIDE_REQUIRES(mutex_);

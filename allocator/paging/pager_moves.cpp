@@ -8,14 +8,16 @@ bool Pager::may_page() const {
          !memory_.surroundings.takes_handles && memory_.surroundings.maps_ordinary_memory();
 }
 
+bool Pager::may_graph_have(const Block& block) const {
+  return !memory_.pools.anchored().empty() && block.capture != memory_.captures.serial();
+}
+
 bool Pager::may_leave(const Page& page) const {
   if (page.storage == nullptr || page.is_exposed || page.holds > 0) return false;
   if (page.taken_until > operators_) return false;
   if (page.is_on_host()) return true;
   const Block& block = *page.block;
-  const bool graph_may_have_it =
-      !memory_.pools.anchored().empty() && block.capture != memory_.captures.serial();
-  if (graph_may_have_it) return false;
+  if (may_graph_have(block)) return false;
   const bool is_activation = page.uses.role == Role::kActivation;
   if (is_activation ? !page.storage->is_held_by_autograd_alone() : memory_.fences.safe() < watched_from_)
     return false;
@@ -95,8 +97,14 @@ Pager::Room Pager::make_room(size_t size, std::optional<StreamId> stream, Need n
 
   catch_up_with_unseen_work(/*waits=*/have < wanted);
   const Survey all = survey();
-  const std::vector<size_t> victims =
+  std::vector<size_t> victims =
       rank_victims(all.tensors, capacity_ / Tuning::kPagingWindow, /*spares_window=*/need == Need::kDue);
+  // An extension can reach any weight, and what it has just made, but not what autograd has put away.
+  const auto may_be_in_hand = [&](size_t index) {
+    const Page& page = *all.pages[index];
+    return page.uses.role != Role::kActivation || page.made_at + kOperatorsBeforeLaunch > operators_;
+  };
+  if (program_.is_in_extension()) std::erase_if(victims, may_be_in_hand);
   size_t most = have;
   for (const size_t index : victims) most += all.tensors[index].size;
   if (most < size) return {};

@@ -14,7 +14,8 @@ constexpr size_t kTouchedForACopy = 8;
 void Pager::review() {
   if (touched_ < capacity_ / kReviewsInACard && operators_ % kMostOperatorsBetween != 0) return;
   if (!is_paging() && memory_.meter.statistics.spilled_bytes.current() == 0) return;
-  if (!knows_what_runs_ || memory_.captures.any_open() || std::exchange(is_reviewing_, true)) return;
+  if (!knows_what_runs_ || memory_.captures.any_open() || program_.is_in_extension()) return;
+  if (std::exchange(is_reviewing_, true)) return;
   const Finally afterwards([&] { is_reviewing_ = false; });
   if (is_paging()) catch_up_with_unseen_work(/*waits=*/false), fence_early();
   const Survey all = survey();

@@ -33,8 +33,10 @@ class Storage {
 
 class Program {
  public:
-  // The device's lock is held during both.
+  // The device's lock is held during all.
   virtual std::unique_ptr<Storage> storage_of(const void* tensor) = 0;
+  // Whether code that is no operator is under way on this thread, and may have taken addresses unseen.
+  virtual bool is_in_extension() const = 0;
   // While any pager wants them, it is told of operators.
   virtual void set_watched(int device, bool is_watched) noexcept = 0;
 

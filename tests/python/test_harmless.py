@@ -114,11 +114,15 @@ def test_a_traced_function_can_still_drop_a_variable():
 
 
 @pytest.mark.gpu
-def test_a_long_graph_that_has_been_searched_is_freed_on_a_small_stack():
+@pytest.mark.parametrize("has_formula", [True, False])
+def test_a_long_graph_that_has_been_searched_is_freed_on_a_small_stack(has_formula):
+    torch.library.define("other::copy", "(Tensor x) -> Tensor")
+    torch.library.impl("other::copy", "cuda")(torch.empty_like)
+
     def work():
         total = block(2).float().requires_grad_().square().sum()
         for _ in range(4000):
-            total = total * 0.99
+            total = total * 0.99 if has_formula else torch.ops.other.copy(total)
         found.extend(lowtide.holders())
 
     found = []

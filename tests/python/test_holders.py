@@ -14,7 +14,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
-from lowtide._collecting.holders import NATIVE, find, search
+from lowtide._collecting.holders import NATIVE, emptying, find, paths, search
 
 
 def blocks(count=12):
@@ -226,6 +226,11 @@ def test_odd_names_stay_short_text():
     box = {"\x1b[2J\n" * 10_000: Slotted(blocks())}
     text = holder_of(addresses(next(iter(box.values())).kept)).text
     assert text.isprintable() and len(text) < 400 and ".kept`" in text
+
+
+def test_a_source_that_is_too_deep_to_read_is_taken_to_empty_nothing(tmp_path):
+    (file := tmp_path / "long.py").write_text(f"for i in steps:\n    total = {'+'.join('i' * 600)}\n")
+    assert not emptying.happens_in_a_loop("kept", paths.Scope("long.py", str(file)))
 
 
 def test_runs_no_user_code():

@@ -171,6 +171,20 @@ def test_dead_cycles_are_collected_before_they_fill_the_card(mib, share):
     assert len(caught) == 1
 
 
+def test_cycles_with_finalisers_are_collected_by_python_as_often_as_ever():
+    class Lease(Sample):
+        def __del__(self):
+            pass
+
+    def keep(features):
+        gc.set_threshold(700)
+        Lease(features), log.append([[] for _ in range(100)])
+
+    warnings.simplefilter("ignore", lowtide.LeakWarning)
+    log, _weights = [], block(780)
+    infer(keep, 100, mib=20)
+
+
 @pytest.mark.parametrize("how", ["disabled", "no threshold"])
 def test_a_collector_that_is_switched_off_is_left_alone(how):
     def keep(features):

@@ -361,7 +361,9 @@ def test_a_notebooks_line_is_named_by_its_cell():
     assert "It failed at Cell In[2], line 2." in str(result.error_in_exec)
 
 
-@pytest.mark.parametrize("kind", ["method", "generator", "finalize", "untracked part", "old part"])
+@pytest.mark.parametrize(
+    "kind", ["method", "generator", "finalize", "untracked part", "old part", "packed", "context"]
+)
 def test_finalisers_are_left_to_the_programs_own_collector(kind):
     """One may want a lock that the failing thread holds, or work only on the thread that made its object."""
 
@@ -372,6 +374,12 @@ def test_finalisers_are_left_to_the_programs_own_collector(kind):
     class WithMethod:
         def __del__(self):
             note()
+
+    class Leasing(torch.autograd.Function):
+        @staticmethod
+        def forward(context, x):
+            context.lease = WithMethod()
+            return x * 2
 
     def suspended():
         try:
@@ -391,6 +399,11 @@ def test_finalisers_are_left_to_the_programs_own_collector(kind):
     elif kind == "untracked part":
         cycle.part = numpy.zeros(1)
         weakref.finalize(cycle.part, note)
+    elif kind == "packed":
+        with torch.autograd.graph.saved_tensors_hooks(lambda _: WithMethod(), print):
+            cycle.part = torch.ones(1, requires_grad=True).exp().sum()
+    elif kind == "context":
+        cycle.part = Leasing.apply(torch.ones(1, requires_grad=True)).sum()
     elif kind == "generator":
         cycle.part = suspended()
         next(cycle.part)

@@ -27,7 +27,7 @@ from paging_job import (
     tritons_way,
     values,
 )
-from tensors import block
+from tensors import MIB, block
 
 pytestmark = small_card(CARD)
 
@@ -98,6 +98,33 @@ def test_a_table_of_addresses_may_take_long_to_build():
         for each in table:
             launch(product, each, each, each)
         yield job.weights()
+
+    assert_as_with_room(program)
+
+
+def empty_from_an_extension(mib):
+    """Through PyTorch's C interface, so the operator's caller is native code that is not PyTorch's."""
+    library = ctypes.CDLL(f"{torch.__path__[0]}/lib/libtorch_cpu.so")
+    sizes, strides, made = ctypes.c_int64(mib * MIB), ctypes.c_int64(1), ctypes.c_void_p()
+    kind = library.aoti_torch_dtype_uint8(), library.aoti_torch_device_type_cuda(), 0
+    shape = ctypes.c_int64(1), ctypes.byref(sizes), ctypes.byref(strides)
+    assert library.aoti_torch_empty_strided(*shape, *kind, ctypes.byref(made)) == 0
+
+
+@pytest.mark.parametrize("is_watched", [False, True])
+def test_an_extension_may_allocate_after_it_has_taken_an_address_unseen(is_watched):
+    def program():
+        job, result = Job(), values()
+        if is_watched:
+            job.park(), job.score(), job.weight.sum()
+        else:
+            warm_up(job)
+            job.model.zero_grad(), torch.cuda.empty_cache(), occupy(CARD - FREE)
+        taken = Place.of(job.weight)
+        for _ in range(FREE // 8):
+            empty_from_an_extension(8)
+        launch(torch.Tensor.copy_, Place.of(result), taken)
+        yield digest(result), squeeze(), job.score()
 
     assert_as_with_room(program)
 
@@ -368,6 +395,26 @@ def test_a_graph_keeps_what_it_captured(captures_while_paging):
             squeeze()
             replay()
             yield digest(result)
+
+    assert_as_with_room(program)
+
+
+def test_a_graph_keeps_what_the_last_resort_gave_it_even_if_that_becomes_a_weight():
+    def program():
+        job = Job(depth=2)
+        ballast = [block(2) for _ in range(40)]
+        tensor = values()
+        del ballast
+        occupy(0), [job.score() for _ in range(4)]
+        with host_kernels.graph() as replay:
+            tensor.sqrt_()
+        replay()
+        (layer := Layer()).weight = nn.Parameter(tensor)
+        for _ in range(3):
+            layer(job.input).sum().backward()
+        replay()
+        yield digest(tensor)
+        torch.cuda.empty_cache(), Job().park()
 
     assert_as_with_room(program)
 

@@ -26,7 +26,7 @@ inline Span library_around(const void* inside) {
     for (const ElfW(Phdr) & part : std::span(library->dlpi_phdr, library->dlpi_phnum))
       whole.size = std::max<size_t>(whole.size, part.p_vaddr + part.p_memsz);
     Span& wanted = *static_cast<Span*>(state);
-    if (whole.begin == Address::kNull || bits(wanted.begin) - bits(whole.begin) >= whole.size) return 0;
+    if (bits(wanted.begin) - bits(whole.begin) >= whole.size) return 0;
     return wanted = whole, 1;
   };
   dl_iterate_phdr(visit, &found);

@@ -6,6 +6,7 @@
 
 #include <bit>
 
+#include "adapter/extensions.h"
 #include "adapter/schemas.h"
 #include "adapter/storages.h"
 #include "adapter/tagging.h"
@@ -46,6 +47,7 @@ struct Running final : at::ObserverContext {
 // This thread's outermost operator, and its innermost scope and node.
 struct Under {
   Running* op = nullptr;
+  const void* op_on_stack = nullptr;
   Running* scope = nullptr;
   Running* node = nullptr;
   size_t foreign_operators = 0;
@@ -134,7 +136,7 @@ void begin_operator(const at::RecordFunction& function, const Schema schema, Run
   running.makes_results = schema.makes_results;
   running.is_foreign = schema.is_foreign;
   if (running.is_foreign) ++under.foreign_operators;
-  if (running.sort == Sort::kOutermost) under.op = &running;
+  if (running.sort == Sort::kOutermost) under.op = &running, under.op_on_stack = &function;
   if (running.sort == Sort::kScope) running.outer = std::exchange(under.scope, &running);
   for_each_watcher([&](int device, Pager& pager) {
     std::vector<Operand> inputs = operands_on(device, function.inputs(), schema);
@@ -182,7 +184,7 @@ void on_end(const at::RecordFunction& function, at::ObserverContext* context) {
   if (running.sort != Running::Sort::kNode && running.sort != Running::Sort::kScope)
     succeeds([&] { note_outputs(function, running); });
   if (running.is_foreign) --under.foreign_operators;
-  if (under.op == &running) under.op = nullptr;
+  if (under.op == &running) under.op = nullptr, under.op_on_stack = nullptr;
   if (under.scope == &running) under.scope = running.outer;
   if (under.node == &running) under.node = running.outer;
   for (auto& [device, holds] : running.holds) {
@@ -207,6 +209,9 @@ class PagedProgram final : public Program {
   std::unique_ptr<Storage> storage_of(const void* tensor) override {
     return weak_storage_of(*static_cast<const c10::TensorImpl*>(tensor), on_write);
   }
+
+  // Inside an operator, the operands are known.
+  bool is_in_extension() const override { return has_extension_on_stack(under.op_on_stack); }
 
   void set_watched(int device, bool is_watched) noexcept override {
     const std::lock_guard lock(mutex_);

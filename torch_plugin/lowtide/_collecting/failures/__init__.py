@@ -29,7 +29,6 @@ def start(may_spill: bool) -> None:
     spills.is_on = may_spill
     internals.never_compile([spills.on_spill])
     patches.count_gradient_assignments()
-    patches.free_nodes_without_recursion()
     core.start_advising(_collect, _explain, spills.on_spill)
     atexit.register(core.stop_advising)
     atexit.register(spills.at_exit)

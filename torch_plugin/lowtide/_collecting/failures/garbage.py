@@ -16,6 +16,7 @@ from lowtide._types.snapshot import Failure
 
 _RISE = 1 / 64  # of the card between checks, so that a real leak pays for only a few looks
 _MOST_OVERHEAD = 1.5  # of reserved over live bytes, as when two blocks of 7 MiB take a segment of 20
+_SECONDS_IN_GRAPHS = 0.1
 _RECENT_PASSES = 32  # Older sorts of pass are unlikely to come next.
 
 _in_vain = Allowance()
@@ -82,18 +83,24 @@ def _collect(device: int, wanted: int, state: str) -> None:
 
 def _free_dead(looks_far: bool) -> None:
     """A finaliser may need its own thread, or a lock that the failing one holds, so its object stays."""
-    from lowtide._collecting.holders import looks
+    from lowtide._collecting.holders import looks, tensors
 
     def renew() -> list[object]:
-        with_code = core.map_heap((), set(), False).renew_dead(looks_far)
+        with_code, dead = core.map_heap((tensors.TENSOR,), set(), False).renew_dead(looks_far)
+        with_code += core.finalisers_of(tensors.in_graphs_of(dead, _SECONDS_IN_GRAPHS)) if dead else []
         return [each for each, callback in with_code if not _only_keeps_books(callback)]
 
+    young, middle, _ = gc.get_count()
     try:
         spared = looks.take(renew)
-        spared.append(spared)  # They stay garbage, for the program's own collector.
         gc.collect(0)
+        if spared:  # They stay garbage, and young, for the program's own collector.
+            spared.append(spared)
+            spared = []
+            looks.take(lambda: bool(core.map_heap((), set(), False).renew_dead(looks_far)))
     finally:
         core.bring_young_objects_back()
+        core.restore_collection_counts(young, middle)
 
 
 def _only_keeps_books(callback: object) -> bool:

@@ -14,9 +14,12 @@ _SECONDS_TO_PARSE = 1
 @functools.lru_cache(maxsize=256)
 def happens_in_a_loop(name: str, scope: Scope) -> bool:
     try:
-        tree = core.alone(_SECONDS_TO_PARSE, _parse, scope.file or "")
-    except (SyntaxError, ValueError):
+        return _is_emptied(name, scope, core.alone(_SECONDS_TO_PARSE, _parse, scope.file or ""))
+    except (SyntaxError, ValueError, RecursionError):  # A long expression is a deep tree.
         return False
+
+
+def _is_emptied(name: str, scope: Scope, tree: ast.Module) -> bool:
     functions = [node for node in ast.walk(tree) if getattr(node, "name", "") == scope.function]
     loops = [
         node

@@ -11,7 +11,7 @@ from typing import TypeVar
 
 from lowtide._base import unpatched
 from lowtide._native import core
-from lowtide._torch import internals
+from lowtide._torch import internals, patches
 
 T = TypeVar("T")
 
@@ -37,6 +37,8 @@ def _leaving_nothing(look: Callable[[], T]) -> T:
     except BaseException as error:
         traceback.clear_frames(error.__traceback__)
         raise
+    finally:
+        patches.free_nodes_without_recursion()  # Each time, since a look may be the first use of a class.
 
 
 def wait_for_others() -> None:

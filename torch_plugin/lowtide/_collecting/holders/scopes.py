@@ -46,6 +46,11 @@ def _stacks() -> list[list[FrameType]]:
         innermost.clear()  # It holds this very frame, which would be a cycle.
 
 
+def is_backward_running() -> bool:
+    """It releases saved tensors without the GIL, so another thread must not read them meanwhile."""
+    return any(frame.f_code.co_name == "_engine_run_backward" for stack in _stacks() for frame in stack)
+
+
 class Roots:
     """Every scope's variables, with the user's apart from libraries'."""
 
@@ -57,7 +62,6 @@ class Roots:
         self.library_modules: list[tuple[str, dict[str, Any]]] = []
         self.user_modules: set[str] = set()
         self.covered: dict[int, object] = {}  # The frames and namespaces behind those variables, by id.
-        self.backward_is_running = False
         for stack in _stacks():
             self._add_stack([f for f in stack if not f.f_code.co_filename.startswith(_OWN_FOLDER)])
             stack.clear()  # It holds this very frame, which would be a cycle.
@@ -72,7 +76,6 @@ class Roots:
         for frame in reversed(stack):
             code = frame.f_code
             self.covered[id(frame)] = frame
-            self.backward_is_running |= code.co_name == "_engine_run_backward"
             edges = variable_edges(core.variables_of(frame), scope_of(code))
             if is_user_file(code.co_filename):
                 self._add_globals(frame.f_globals, code.co_filename)

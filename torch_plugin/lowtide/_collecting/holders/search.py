@@ -76,8 +76,7 @@ class Search:
         self._order = itertools.count()
         self._in_libraries = False
         self._libraries_begun = 0
-        # Backward releases saved tensors without the GIL, so another thread must not read them meanwhile.
-        self._read_graphs = not self._roots.backward_is_running or is_in_backward
+        self._read_graphs = is_in_backward or not scopes.is_backward_running()
 
     def run(self, seconds: float) -> None:
         """The time is this thread's own, so a busy machine does not change the result."""

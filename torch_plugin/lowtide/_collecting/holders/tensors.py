@@ -1,12 +1,13 @@
 """What tensors and autograd nodes refer to, which the garbage collector cannot see."""
 
 import gc
+import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
-from lowtide._collecting.holders import raw
+from lowtide._collecting.holders import raw, scopes
 from lowtide._collecting.holders.paths import Edge, Via
 from lowtide._native import core
 from lowtide._torch import internals
@@ -73,3 +74,24 @@ def node_reader(descriptors: dict[str, Any]) -> Callable[[object], list[Edge]]:
         return [(Via.HIDDEN, None, target) for target in targets if target is not None]
 
     return edges
+
+
+def in_graphs_of(tensors: list[Any], seconds: float) -> list[object]:
+    """The nodes, and what they have saved other than tensors."""
+    pending = [
+        to for each in tensors for via, _, to in tensor_edges(each) if via is Via.GRAPH and to is not None
+    ]
+    if not pending or scopes.is_backward_running():
+        return []
+    found: dict[int, object] = {}
+    readers: dict[int, Callable[[object], list[Edge]]] = {}
+    deadline = time.thread_time() + seconds
+    while pending and time.thread_time() < deadline:
+        if id(target := pending.pop()) in found or is_plain(target):
+            continue
+        found[id(target)] = target
+        if id(kind := type(target)) not in readers:
+            descriptors = raw.native_descriptors(kind)
+            readers[id(kind)] = node_reader(descriptors) if "next_functions" in descriptors else lambda _: []
+        pending += (to for _, _, to in readers[id(kind)](target))
+    return [*found.values()]
