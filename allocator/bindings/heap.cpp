@@ -53,7 +53,10 @@ void bind_heap(py::module_& module) {
     PyObject** const items = PySequence_Fast_ITEMS(objects.ptr());
     return finalisers_of({items, items + objects.size()}, [](PyObject*) { return false; });
   });
-  module.def("restore_collection_counts", lowtide_restore_counts);
+  module.def("restore_collection_counts", [](int young, int middle) {
+    // Below zero, a thread has put collections off. Another one may have resumed them since.
+    lowtide_restore_counts(unnoticed::is_own_thread ? young : std::max(young, 0), middle);
+  });
   module.def("bring_young_objects_back", lowtide_bring_young_objects_back);
   module.def("variables_of", variables_of);
   module.def("start_thread", unnoticed::start_thread);

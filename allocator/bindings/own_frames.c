@@ -183,6 +183,7 @@ void lowtide_resume_collections(int count) {
 }
 
 void lowtide_restore_counts(int young, int middle) {
+  if (young < 0) generations[0].count = young;
   if (young > 0) lowtide_resume_collections(young);
   generations[1].count = middle;
 }

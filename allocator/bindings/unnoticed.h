@@ -103,9 +103,12 @@ inline PyObject* not_alone(PyObject* module, PyObject* const* arguments, Py_ssiz
   return result;
 }
 
+inline thread_local bool is_own_thread = false;
+
 // For Lowtide's own threads, since a finaliser may work only on the thread that made its object.
 // Whenever `call` lets the GIL go, the program's threads use up the same allowance of `objects`.
 inline auto without_collections(int objects, const auto& call) {
+  is_own_thread = true;
   const int young_objects = lowtide_put_off_collections(objects);
   const auto result = call();
   lowtide_resume_collections(young_objects);

@@ -94,13 +94,13 @@ def _free_dead(looks_far: bool) -> None:
     try:
         spared = looks.take(renew)
         gc.collect(0)
+        core.restore_collection_counts(young, middle)
         if spared:  # They stay garbage, and young, for the program's own collector.
             spared.append(spared)
             spared = []
             looks.take(lambda: bool(core.map_heap((), set(), False).renew_dead(looks_far)))
     finally:
         core.bring_young_objects_back()
-        core.restore_collection_counts(young, middle)
 
 
 def _only_keeps_books(callback: object) -> bool:
