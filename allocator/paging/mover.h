@@ -33,7 +33,6 @@ struct Page {
   size_t holds = 0;        // of running operators
   const void* holder = nullptr;
   uint64_t taken_until = 0;           // its address is in use up to this operator
-  uint64_t made_at = 0;               // of an activation: an operator
   bool has_moved = false;             // and the host has not waited for that
   std::vector<StreamId> shared_with;  // other streams that have waited for its last move
   Uses uses;

@@ -64,9 +64,6 @@ class Pager {
   bool drop_host_copies() noexcept;
 
  private:
-  // Code that has taken an address may prepare a few more operands before it launches its kernel.
-  static constexpr uint64_t kOperatorsBeforeLaunch = 16;
-
   struct Survey {
     std::vector<PageRef> pages;
     std::vector<Pageable> tensors;
@@ -153,8 +150,9 @@ class Pager {
   std::array<size_t, 5> bytes_by_role_{};
   size_t weights_ = 0;
   int64_t scaled_at_step_ = 0;
-  size_t touched_ = 0;  // since the last review
-  size_t credit_ = 0;   // bytes that may be copied out ahead
+  size_t touched_ = 0;         // since the last review
+  size_t credit_ = 0;          // bytes that may be copied out ahead
+  size_t for_extensions_ = 0;  // kept free, since nothing can be parked while one runs
   bool is_reviewing_ = false;
 
   PagingSummary summary_;

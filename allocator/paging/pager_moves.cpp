@@ -94,17 +94,16 @@ Pager::Room Pager::make_room(size_t size, std::optional<StreamId> stream, Need n
   if (memory_.meter.reserved() + wanted <= capacity_) return {.is_enough = true};
   size_t have = obtainable();
   if (need == Need::kEarly || !may_page()) return {.is_enough = have >= wanted};
+  if (program_.is_in_extension()) {  // It may have the address of any tensor.
+    constexpr size_t kLargestShare = 4;
+    if (have < wanted) for_extensions_ = std::min(for_extensions_ + size, capacity_ / kLargestShare);
+    return {.is_enough = have >= size};
+  }
 
   catch_up_with_unseen_work(/*waits=*/have < wanted);
   const Survey all = survey();
-  std::vector<size_t> victims =
+  const std::vector<size_t> victims =
       rank_victims(all.tensors, capacity_ / Tuning::kPagingWindow, /*spares_window=*/need == Need::kDue);
-  // An extension can reach any weight, and what it has just made, but not what autograd has put away.
-  const auto may_be_in_hand = [&](size_t index) {
-    const Page& page = *all.pages[index];
-    return page.uses.role != Role::kActivation || page.made_at + kOperatorsBeforeLaunch > operators_;
-  };
-  if (program_.is_in_extension()) std::erase_if(victims, may_be_in_hand);
   size_t most = have;
   for (const size_t index : victims) most += all.tensors[index].size;
   if (most < size) return {};

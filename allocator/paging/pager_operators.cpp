@@ -5,6 +5,8 @@ namespace {
 
 using Access = Operand::Access;
 
+// Code that has taken an address may prepare a few more operands before it launches its kernel.
+constexpr uint64_t kOperatorsBeforeLaunch = 16;
 // No operator runs this many others while it has an address in hand.
 constexpr uint64_t kMostNested = 64;
 // Where no pass ends it, a watch ends after so many operators with room to spare.
@@ -140,7 +142,6 @@ void Pager::note_outputs(const Operator& op, std::span<const Operand> outputs, H
         (op.phase == Operator::Phase::kRecorded || op.phase == Operator::Phase::kBackward)) {
       page->storage = program_.storage_of(output.tensor);
       set_role(*page, Role::kActivation);
-      page->made_at = operators_;
       order_.note_use(page->uses);
     }
     if (is_new) touched_ += page->block->size, credit_ += page->block->size;

@@ -18,6 +18,7 @@ void Pager::review() {
   if (std::exchange(is_reviewing_, true)) return;
   const Finally afterwards([&] { is_reviewing_ = false; });
   if (is_paging()) catch_up_with_unseen_work(/*waits=*/false), fence_early();
+  if (is_paging() && for_extensions_ != 0) make_room(for_extensions_, std::nullopt, Need::kNow);
   const Survey all = survey();
   const Outlook ahead = outlook(all.tensors);
   const PagePlan plan = plan_paging(all.tensors, ahead);

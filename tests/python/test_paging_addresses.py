@@ -1,6 +1,7 @@
 """Paging never changes a result, whoever takes or keeps an address."""
 
 import ctypes
+import functools
 import multiprocessing
 import pickle
 from concurrent.futures import ThreadPoolExecutor
@@ -12,6 +13,7 @@ from torch import nn
 from torch.utils._pytree import tree_map
 
 import host_kernels
+import lowtide
 from host_kernels import Place, launch
 from paging import assert_as_with_room, digest, is_parked, is_short, occupy, paged, small_card, start
 from paging_job import (
@@ -109,6 +111,7 @@ def empty_from_an_extension(mib):
     kind = library.aoti_torch_dtype_uint8(), library.aoti_torch_device_type_cuda(), 0
     shape = ctypes.c_int64(1), ctypes.byref(sizes), ctypes.byref(strides)
     assert library.aoti_torch_empty_strided(*shape, *kind, ctypes.byref(made)) == 0
+    return functools.partial(library.aoti_torch_delete_tensor_object, made)
 
 
 @pytest.mark.parametrize("is_watched", [False, True])
@@ -127,6 +130,40 @@ def test_an_extension_may_allocate_after_it_has_taken_an_address_unseen(is_watch
         yield digest(result), squeeze(), job.score()
 
     assert_as_with_room(program)
+
+
+def test_nothing_is_parked_for_an_extension_and_room_is_soon_kept_for_it():
+    def scratch(*_):
+        before = lowtide.metrics()["spills"]
+        frees = [empty_from_an_extension(4) for _ in range(2)]
+        spills.append(lowtide.metrics()["spills"] - before)
+        for free in frees:
+            free()
+
+    start()
+    job, spills = Job(depth=24), []
+    for layer in job.layers:
+        layer.register_forward_hook(scratch)
+    job.step()
+    assert 0 < max(spills) <= 2  # Its own came to the last resort.
+    job.step(), spills.clear(), job.step()
+    assert paged().activations + paged().parameters > 0 and not any(spills)
+
+
+@pytest.mark.parametrize("kind", ["Tensor[][]", "Dict(str, Tensor)", "(int, Tensor)"])
+def test_operands_in_a_container_stay_put_while_their_kernel_runs(kind):
+    def check(*_):
+        place = Place.of(job.weight)
+        squeeze()
+        return place == Place.of(job.weight) and not is_parked(job.weight)
+
+    library = torch.library.Library("other", "DEF")
+    library.define(f"check(Tensor x, {kind} weights) -> bool")
+    library.impl("check", check, "CUDA")
+    start()
+    (job := Job()).park()
+    weights = {"T": [[job.weight]], "D": {"weight": job.weight}, "(": (1, job.weight)}[kind[0]]
+    assert torch.ops.other.check(job.input, weights)
 
 
 def warm_up(job):
