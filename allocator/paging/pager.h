@@ -41,6 +41,7 @@ class Pager {
   // Its address has been taken already.
   void keep_in_place(Address block);
   bool is_activation(Address block) const;
+  bool is_on_host(Address block) const;
   PagingSummary summary() const;
 
   // Those while it is.

@@ -109,7 +109,9 @@ void Pager::begin_operator(const Operator& op, std::span<const Operand> inputs, 
 void Pager::use(Page& page, Access access, StreamHandle stream, size_t own_holds) {
   if (page.block == nullptr) return;
   const bool is_on_other_stream = identify(stream) != page.block->lane->stream;
-  if (page.is_on_host()) succeeds([&]() LOWTIDE_UNCHECKED { fetch(page, Need::kNow, own_holds); });
+  // An extension may have taken its address in host memory unseen, and goes on using that until it returns.
+  const bool stays = page.is_on_host() && access != Access::kExpose && program_.is_in_extension();
+  if (page.is_on_host() && !stays) succeeds([&]() LOWTIDE_UNCHECKED { fetch(page, Need::kNow, own_holds); });
   if (page.block == nullptr) return;
   if (access != Access::kRead || is_on_other_stream) mover_.drop_copy(page);
   if (access == Access::kTake) {
@@ -117,7 +119,8 @@ void Pager::use(Page& page, Access access, StreamHandle stream, size_t own_holds
     page.taken_until = operators_ + kOperatorsBeforeLaunch;
   }
   // An address in host memory that a graph or a library may keep must stay the tensor's.
-  const bool is_kept = page.is_on_host() && (access == Access::kTake || memory_.captures.any_open());
+  const bool is_kept =
+      page.is_on_host() && ((access == Access::kTake && !stays) || memory_.captures.any_open());
   if (access == Access::kExpose || is_on_other_stream || is_kept) {
     page.is_exposed = true;
     if (page.storage != nullptr) page.storage->unwatch(), page.storage->forget_views();
@@ -201,6 +204,12 @@ bool Pager::is_activation(Address block) const {
   const Lock lock(mutex_);
   const Block* found = blocks_.find(block);
   return found != nullptr && found->has_page && mover_.pages().at(found)->uses.role == Role::kActivation;
+}
+
+bool Pager::is_on_host(Address block) const {
+  const Lock lock(mutex_);
+  const Block* found = blocks_.find(block);
+  return found != nullptr && found->has_page && mover_.pages().at(found)->is_on_host();
 }
 
 bool Pager::expose(Address block, StreamHandle stream) {

@@ -104,9 +104,13 @@ def test_a_table_of_addresses_may_take_long_to_build():
     assert_as_with_room(program)
 
 
+def torch_in_c():
+    """Its functions are then called by native code that is not PyTorch's, as an extension's is."""
+    return ctypes.CDLL(f"{torch.__path__[0]}/lib/libtorch_cpu.so")
+
+
 def empty_from_an_extension(mib):
-    """Through PyTorch's C interface, so the operator's caller is native code that is not PyTorch's."""
-    library = ctypes.CDLL(f"{torch.__path__[0]}/lib/libtorch_cpu.so")
+    library = torch_in_c()
     sizes, strides, made = ctypes.c_int64(mib * MIB), ctypes.c_int64(1), ctypes.c_void_p()
     kind = library.aoti_torch_dtype_uint8(), library.aoti_torch_device_type_cuda(), 0
     shape = ctypes.c_int64(1), ctypes.byref(sizes), ctypes.byref(strides)
@@ -128,6 +132,28 @@ def test_an_extension_may_allocate_after_it_has_taken_an_address_unseen(is_watch
             empty_from_an_extension(8)
         launch(torch.Tensor.copy_, Place.of(result), taken)
         yield digest(result), squeeze(), job.score()
+
+    assert_as_with_room(program)
+
+
+@pytest.mark.parametrize("is_in_a_step", [False, True])
+def test_a_parked_weight_comes_home_only_after_an_extension_has_returned(is_in_a_step):
+    class Other(torch.optim.Optimizer):
+        def step(self):
+            take_for_writing(*self.param_groups[0]["params"])
+
+    def take_for_writing(weight):
+        handle = ctypes.byref(ctypes.c_void_p(weight._cdata))  # as an at::Tensor
+        assert torch_in_c().aoti_torch_get_data_ptr(handle, ctypes.byref(ctypes.c_void_p())) == 0
+
+    def program():
+        (job := Job()).park()
+        taken = Place.of(job.weight)
+        Other([job.weight], {}).step() if is_in_a_step else take_for_writing(job.weight)
+        assert Place.of(job.weight) == taken
+        launch(torch.Tensor.sqrt_, taken)
+        yield job.score()
+        job.assert_goes_home()
 
     assert_as_with_room(program)
 

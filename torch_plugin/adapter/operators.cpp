@@ -258,7 +258,11 @@ void on_address_taken(c10::StorageImpl& storage, const c10::TensorImpl* tensor) 
                               : function != nullptr && function->is_compiled ? function
                                                                              : nullptr;
     // An optimizer may put it in a table, and use that for any number of steps.
-    if (launcher == nullptr && current_label().phase == Phase::kOptimizer) return expose(storage);
+    // But what cannot be fetched now would be in host memory for good.
+    if (launcher == nullptr && current_label().phase == Phase::kOptimizer &&
+        !(pager->is_on_host(block_of(storage)) && has_extension_on_stack(nullptr))) {
+      return expose(storage);
+    }
     if (pager->on_address_taken({tensor, block_of(storage)}, stream_on(device),
                                 launcher != nullptr ? &launcher->holds[device] : nullptr)) {
       wait_for_moves(storage);
