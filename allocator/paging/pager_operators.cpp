@@ -110,7 +110,7 @@ void Pager::use(Page& page, Access access, StreamHandle stream, size_t own_holds
   if (page.block == nullptr) return;
   const bool is_on_other_stream = identify(stream) != page.block->lane->stream;
   // An extension may have taken its address in host memory unseen, and goes on using that until it returns.
-  const bool stays = page.is_on_host() && access != Access::kExpose && program_.is_in_extension();
+  const bool stays = page.is_on_host() && program_.is_in_extension();
   if (page.is_on_host() && !stays) succeeds([&]() LOWTIDE_UNCHECKED { fetch(page, Need::kNow, own_holds); });
   if (page.block == nullptr) return;
   if (access != Access::kRead || is_on_other_stream) mover_.drop_copy(page);

@@ -35,7 +35,7 @@ class Program {
  public:
   // The device's lock is held during all.
   virtual std::unique_ptr<Storage> storage_of(const void* tensor) = 0;
-  // Whether code that is no operator is under way on this thread, and may have taken addresses unseen.
+  // Whether another library's native code is under way on this thread, and may have taken addresses unseen.
   virtual bool is_in_extension() const = 0;
   // While any pager wants them, it is told of operators.
   virtual void set_watched(int device, bool is_watched) noexcept = 0;

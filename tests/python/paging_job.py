@@ -77,6 +77,13 @@ class JobWithMomentum(Job):
         self.optimizer.step()
 
 
+def warm_up(job):
+    """With room, until the pager no longer watches."""
+    occupy(0)
+    for _ in range(4):
+        job.step()
+
+
 def squeeze():
     """Drives out all that may leave, and poisons the memory that it gave up."""
     return len([block(8).fill_(0xFF) for _ in range(FREE // 8)])

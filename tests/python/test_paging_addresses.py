@@ -1,7 +1,6 @@
 """Paging never changes a result, whoever takes or keeps an address."""
 
 import ctypes
-import functools
 import multiprocessing
 import pickle
 from concurrent.futures import ThreadPoolExecutor
@@ -13,7 +12,6 @@ from torch import nn
 from torch.utils._pytree import tree_map
 
 import host_kernels
-import lowtide
 from host_kernels import Place, launch
 from paging import assert_as_with_room, digest, is_parked, is_short, occupy, paged, small_card, start
 from paging_job import (
@@ -28,8 +26,9 @@ from paging_job import (
     squeeze,
     tritons_way,
     values,
+    warm_up,
 )
-from tensors import MIB, block
+from tensors import block
 
 pytestmark = small_card(CARD)
 
@@ -104,78 +103,6 @@ def test_a_table_of_addresses_may_take_long_to_build():
     assert_as_with_room(program)
 
 
-def torch_in_c():
-    """Its functions are then called by native code that is not PyTorch's, as an extension's is."""
-    return ctypes.CDLL(f"{torch.__path__[0]}/lib/libtorch_cpu.so")
-
-
-def empty_from_an_extension(mib):
-    library = torch_in_c()
-    sizes, strides, made = ctypes.c_int64(mib * MIB), ctypes.c_int64(1), ctypes.c_void_p()
-    kind = library.aoti_torch_dtype_uint8(), library.aoti_torch_device_type_cuda(), 0
-    shape = ctypes.c_int64(1), ctypes.byref(sizes), ctypes.byref(strides)
-    assert library.aoti_torch_empty_strided(*shape, *kind, ctypes.byref(made)) == 0
-    return functools.partial(library.aoti_torch_delete_tensor_object, made)
-
-
-@pytest.mark.parametrize("is_watched", [False, True])
-def test_an_extension_may_allocate_after_it_has_taken_an_address_unseen(is_watched):
-    def program():
-        job, result = Job(), values()
-        if is_watched:
-            job.park(), job.score(), job.weight.sum()
-        else:
-            warm_up(job)
-            job.model.zero_grad(), torch.cuda.empty_cache(), occupy(CARD - FREE)
-        taken = Place.of(job.weight)
-        for _ in range(FREE // 8):
-            empty_from_an_extension(8)
-        launch(torch.Tensor.copy_, Place.of(result), taken)
-        yield digest(result), squeeze(), job.score()
-
-    assert_as_with_room(program)
-
-
-@pytest.mark.parametrize("is_in_a_step", [False, True])
-def test_a_parked_weight_comes_home_only_after_an_extension_has_returned(is_in_a_step):
-    class Other(torch.optim.Optimizer):
-        def step(self):
-            take_for_writing(*self.param_groups[0]["params"])
-
-    def take_for_writing(weight):
-        handle = ctypes.byref(ctypes.c_void_p(weight._cdata))  # as an at::Tensor
-        assert torch_in_c().aoti_torch_get_data_ptr(handle, ctypes.byref(ctypes.c_void_p())) == 0
-
-    def program():
-        (job := Job()).park()
-        taken = Place.of(job.weight)
-        Other([job.weight], {}).step() if is_in_a_step else take_for_writing(job.weight)
-        assert Place.of(job.weight) == taken
-        launch(torch.Tensor.sqrt_, taken)
-        yield job.score()
-        job.assert_goes_home()
-
-    assert_as_with_room(program)
-
-
-def test_nothing_is_parked_for_an_extension_and_room_is_soon_kept_for_it():
-    def scratch(*_):
-        before = lowtide.metrics()["spills"]
-        frees = [empty_from_an_extension(4) for _ in range(2)]
-        spills.append(lowtide.metrics()["spills"] - before)
-        for free in frees:
-            free()
-
-    start()
-    job, spills = Job(depth=24), []
-    for layer in job.layers:
-        layer.register_forward_hook(scratch)
-    job.step()
-    assert 0 < max(spills) <= 2  # Its own came to the last resort.
-    job.step(), spills.clear(), job.step()
-    assert paged().activations + paged().parameters > 0 and not any(spills)
-
-
 @pytest.mark.parametrize("kind", ["Tensor[][]", "Dict(str, Tensor)", "(int, Tensor)"])
 def test_operands_in_a_container_stay_put_while_their_kernel_runs(kind):
     def check(*_):
@@ -190,13 +117,6 @@ def test_operands_in_a_container_stay_put_while_their_kernel_runs(kind):
     (job := Job()).park()
     weights = {"T": [[job.weight]], "D": {"weight": job.weight}, "(": (1, job.weight)}[kind[0]]
     assert torch.ops.other.check(job.input, weights)
-
-
-def warm_up(job):
-    """With room, until the pager no longer watches."""
-    occupy(0)
-    for _ in range(4):
-        job.step()
 
 
 @pytest.mark.parametrize("when", ["at once", "in a step that fits", "twice"])

@@ -18,13 +18,18 @@ struct Caller {
   size_t depth = 0;  // of that return address on the stack, in words
 };
 
+inline Span span_of(const dl_phdr_info& library) {
+  Span whole{Address{library.dlpi_addr}, 0};
+  for (const ElfW(Phdr) & part : std::span(library.dlpi_phdr, library.dlpi_phnum))
+    whole.size = std::max<size_t>(whole.size, part.p_vaddr + part.p_memsz);
+  return whole;
+}
+
 // The addresses of the library that holds this one.
 inline Span library_around(const void* inside) {
   Span found{address_of(inside), 0};
   const auto visit = [](dl_phdr_info* library, size_t /*size*/, void* state) {
-    Span whole{Address{library->dlpi_addr}, 0};
-    for (const ElfW(Phdr) & part : std::span(library->dlpi_phdr, library->dlpi_phnum))
-      whole.size = std::max<size_t>(whole.size, part.p_vaddr + part.p_memsz);
+    const Span whole = span_of(*library);
     Span& wanted = *static_cast<Span*>(state);
     if (bits(wanted.begin) - bits(whole.begin) >= whole.size) return 0;
     return wanted = whole, 1;

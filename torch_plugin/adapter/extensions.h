@@ -1,62 +1,79 @@
-// Tells whether another library's C++ code is calling PyTorch. It may have addresses that nobody saw it take.
+// Tells whether an extension's code is under way. It may have addresses that nobody saw it take.
 #pragma once
 
 #include <dlfcn.h>
 
 #include <filesystem>
+#include <string_view>
 #include <vector>
 
 #include "adapter/callers.h"
-#include "process/paging.h"
 
 namespace lowtide::adapter {
 
-// PyTorch's libraries, Lowtide's, and the runtimes that start threads.
-inline std::vector<Span> find_known_code() {
-  struct Search {
-    std::vector<std::filesystem::path> folders;
-    std::vector<const void*> inside;
-  } search{{},
-           {reinterpret_cast<const void*>(&find_known_code), dlsym(RTLD_DEFAULT, "gnu_get_libc_version"),
-            dlsym(RTLD_DEFAULT, "__cxa_throw")}};
-  for (const void* code : {reinterpret_cast<const void*>(&c10::cuda::device_count),
-                           reinterpret_cast<const void*>(&paging::pager_of)}) {
-    if (Dl_info library; dladdr(code, &library) != 0)
-      search.folders.push_back(std::filesystem::path(library.dli_fname).parent_path());
-  }
-  const auto visit = [](dl_phdr_info* library, size_t /*size*/, void* state) {
-    auto& [folders, inside] = *static_cast<Search*>(state);
-    std::error_code ignored;
-    const std::filesystem::path folder = std::filesystem::path(library->dlpi_name).parent_path();
-    if (std::ranges::any_of(folders, [&](const auto& each) { return equivalent(each, folder, ignored); }))
-      inside.push_back(pointer_to(Address{library->dlpi_addr}));
-    return 0;
-  };
-  dl_iterate_phdr(visit, &search);
-  std::vector<Span> spans(search.inside.size());
-  std::ranges::transform(search.inside, spans.begin(), library_around);
-  return spans;
+inline const auto& kTorchLibraries = *new std::filesystem::path([] {
+  Dl_info library{};
+  dladdr(reinterpret_cast<const void*>(&c10::cuda::device_count), &library);
+  return std::filesystem::path(library.dli_fname).parent_path();
+}());
+
+inline bool links_torch(const dl_phdr_info& library) {
+  const std::span parts(library.dlpi_phdr, library.dlpi_phnum);
+  const auto dynamic = std::ranges::find(parts, PT_DYNAMIC, &ElfW(Phdr)::p_type);
+  if (dynamic == parts.end()) return false;
+  const std::span entries(
+      static_cast<const ElfW(Dyn)*>(pointer_to(Address{library.dlpi_addr + dynamic->p_vaddr})),
+      dynamic->p_memsz / sizeof(ElfW(Dyn)));
+  const auto table = std::ranges::find(entries, DT_STRTAB, &ElfW(Dyn)::d_tag);
+  if (table == entries.end()) return false;
+  // The loader has made this an address, unless the section is read-only.
+  const uintptr_t names = table->d_un.d_ptr + (table->d_un.d_ptr < library.dlpi_addr ? library.dlpi_addr : 0);
+  return std::ranges::any_of(entries, [&](const ElfW(Dyn) & each) {
+    if (each.d_tag != DT_NEEDED) return false;
+    const std::string_view name = static_cast<const char*>(pointer_to(Address{names + each.d_un.d_val}));
+    return name.starts_with("libc10") || name.starts_with("libtorch");
+  });
 }
 
-// Not on first use, which is under a device's lock: a thread that loads a library may be waiting for that.
-inline const std::vector<Span>& kKnownCode = *new std::vector<Span>(find_known_code());
-inline const Span kInterpreter = library_around(dlsym(RTLD_DEFAULT, "PyEval_EvalCode"));
-
-// Among this thread's frames from `from` on its stack, which may be null, out to the next of Python's.
-inline bool has_extension_on_stack(const void* from) {
-  struct Search {
-    const void* from;
-    bool is_found = false;
-  } search{from};
-  const auto visit = [](_Unwind_Context* frame, void* state) {
-    auto& [from, is_found] = *static_cast<Search*>(state);
-    const auto holds_it = [&](Span each) { return _Unwind_GetIP(frame) - bits(each.begin) < each.size; };
-    if (_Unwind_GetCFA(frame) <= bits(address_of(from)) || std::ranges::any_of(kKnownCode, holds_it))
-      return _URC_NO_REASON;
-    is_found = _Unwind_GetIP(frame) != 0 && !holds_it(kInterpreter);
-    return _URC_END_OF_STACK;
+// The libraries that link PyTorch, other than its own and this one.
+inline const std::vector<Span>& extensions() {
+  struct Known {
+    uint64_t changes = 0;  // libraries loaded and unloaded
+    std::vector<Span> spans;
   };
-  _Unwind_Backtrace(visit, &search);
+  thread_local Known own;
+  const auto visit = [](dl_phdr_info* library, size_t /*size*/, void* state) {
+    bool& is_first = *static_cast<bool*>(state);
+    if (std::exchange(is_first, false)) {
+      const uint64_t changes = library->dlpi_adds + library->dlpi_subs;
+      if (std::exchange(own.changes, changes) == changes) return 1;
+      own.spans.clear();
+    }
+    std::error_code ignored;
+    if (span_of(*library).begin != kAdapterAndAllocator[0].begin && links_torch(*library) &&
+        !equivalent(std::filesystem::path(library->dlpi_name).parent_path(), kTorchLibraries, ignored)) {
+      own.spans.push_back(span_of(*library));
+    }
+    return 0;
+  };
+  bool is_first = true;
+  dl_iterate_phdr(visit, &is_first);
+  return own.spans;
+}
+
+// Anywhere on this thread's stack, since an operator that an extension calls may run Python.
+inline bool has_extension_on_stack() {
+  struct Search {
+    const std::vector<Span>& spans;
+    bool is_found = false;
+  } search{extensions()};
+  const auto visit = [](_Unwind_Context* frame, void* state) {
+    auto& [spans, is_found] = *static_cast<Search*>(state);
+    is_found = std::ranges::any_of(
+        spans, [&](Span each) { return _Unwind_GetIP(frame) - bits(each.begin) < each.size; });
+    return is_found ? _URC_END_OF_STACK : _URC_NO_REASON;
+  };
+  if (!search.spans.empty()) _Unwind_Backtrace(visit, &search);
   return search.is_found;
 }
 

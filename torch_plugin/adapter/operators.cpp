@@ -47,7 +47,6 @@ struct Running final : at::ObserverContext {
 // This thread's outermost operator, and its innermost scope and node.
 struct Under {
   Running* op = nullptr;
-  const void* op_on_stack = nullptr;  // if its operands are known
   Running* scope = nullptr;
   Running* node = nullptr;
   size_t foreign_operators = 0;
@@ -61,25 +60,17 @@ void for_each_part(const c10::TensorImpl& tensor, const Visit& visit) {
   for (const c10::TensorImpl* part : parts_of_sparse(tensor)) visit(*part);
 }
 
-// False if there is an object, whose tensors cannot be seen.
 template <class Visit>
-bool for_each_tensor(const c10::IValue& value, const Visit& visit) {
-  if (value.isTensor()) return visit(*value.unsafeToTensorImpl()), true;
-  bool is_all = !value.isObject() && !value.isCapsule() && !value.isPyObject();
-  if (value.isList()) {
-    for (const c10::IValue& each : value.toListRef()) is_all &= for_each_tensor(each, visit);
+void for_each_tensor(const c10::IValue& value, const Visit& visit) {
+  if (value.isTensor()) {
+    visit(*value.unsafeToTensorImpl());
+  } else if (value.isList()) {
+    for (const c10::IValue& each : value.toListRef()) for_each_tensor(each, visit);
   } else if (value.isTuple()) {
-    for (const c10::IValue& each : value.toTupleRef().elements()) is_all &= for_each_tensor(each, visit);
+    for (const c10::IValue& each : value.toTupleRef().elements()) for_each_tensor(each, visit);
   } else if (value.isGenericDict()) {
-    for (const auto& each : value.toGenericDict()) is_all &= for_each_tensor(each.value(), visit);
+    for (const auto& each : value.toGenericDict()) for_each_tensor(each.value(), visit);
   }
-  return is_all;
-}
-
-bool has_known_operands(const at::RecordFunction& function) {
-  return std::ranges::all_of(function.inputs(), [](const c10::IValue& each) {
-    return for_each_tensor(each, [](const c10::TensorImpl&) {});
-  });
 }
 
 std::vector<Operand> operands_on(int device, std::span<const c10::IValue> values, const Schema& schema = {}) {
@@ -146,10 +137,7 @@ void begin_operator(const at::RecordFunction& function, const Schema schema, Run
   running.makes_results = schema.makes_results;
   running.is_foreign = schema.is_foreign;
   if (running.is_foreign) ++under.foreign_operators;
-  if (running.sort == Sort::kOutermost) {
-    under.op = &running;
-    under.op_on_stack = !running.is_foreign || has_known_operands(function) ? &function : nullptr;
-  }
+  if (running.sort == Sort::kOutermost) under.op = &running;
   if (running.sort == Sort::kScope) running.outer = std::exchange(under.scope, &running);
   for_each_watcher([&](int device, Pager& pager) {
     std::vector<Operand> inputs = operands_on(device, function.inputs(), schema);
@@ -197,7 +185,7 @@ void on_end(const at::RecordFunction& function, at::ObserverContext* context) {
   if (running.sort != Running::Sort::kNode && running.sort != Running::Sort::kScope)
     succeeds([&] { note_outputs(function, running); });
   if (running.is_foreign) --under.foreign_operators;
-  if (under.op == &running) under.op = nullptr, under.op_on_stack = nullptr;
+  if (under.op == &running) under.op = nullptr;
   if (under.scope == &running) under.scope = running.outer;
   if (under.node == &running) under.node = running.outer;
   for (auto& [device, holds] : running.holds) {
@@ -223,7 +211,7 @@ class PagedProgram final : public Program {
     return weak_storage_of(*static_cast<const c10::TensorImpl*>(tensor), on_write);
   }
 
-  bool is_in_extension() const override { return has_extension_on_stack(under.op_on_stack); }
+  bool is_in_extension() const override { return has_extension_on_stack(); }
 
   void set_watched(int device, bool is_watched) noexcept override {
     const std::lock_guard lock(mutex_);
@@ -260,7 +248,7 @@ void on_address_taken(c10::StorageImpl& storage, const c10::TensorImpl* tensor) 
     // An optimizer may put it in a table, and use that for any number of steps.
     // But what cannot be fetched now would be in host memory for good.
     if (launcher == nullptr && current_label().phase == Phase::kOptimizer &&
-        !(pager->is_on_host(block_of(storage)) && has_extension_on_stack(nullptr))) {
+        !(pager->is_on_host(block_of(storage)) && has_extension_on_stack())) {
       return expose(storage);
     }
     if (pager->on_address_taken({tensor, block_of(storage)}, stream_on(device),
