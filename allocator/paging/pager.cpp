@@ -69,10 +69,7 @@ void Pager::claim(const Operand& tensor, Role role, bool is_trained) {
   if (role == Role::kGradient && !is_watching_) return;
   if (role == Role::kState || role == Role::kUnknown) demand_.on_new_state();
   const PageRef page = role != Role::kUnknown ? page_at(tensor.block) : nullptr;
-  if (page == nullptr) return;
-  // The last resort put it there, and a capture may have used it while nothing watched.
-  page->is_exposed |= page->storage == nullptr && page->is_on_host() && may_graph_have(*page->block);
-  if (page->is_exposed) return;
+  if (page == nullptr || page->is_exposed) return;
   page->uses.is_trained |= is_trained;
   if (page->uses.role == Role::kWeight) return;
   if (page->uses.role != role) page->uses.round = 0;
@@ -168,7 +165,8 @@ void Pager::start_paging() {
 
 bool Pager::has_pages_to_fetch() const {
   return memory_.meter.statistics.spilled_bytes.current() != 0 &&
-         std::ranges::any_of(mover_.pages(), [](const auto& entry) { return may_return(*entry.second); });
+         std::ranges::any_of(mover_.pages(),
+                             [&](const auto& entry) LOWTIDE_UNCHECKED { return may_return(*entry.second); });
 }
 
 // What an optimizer's step makes follows the weights, like the state that it keeps.

@@ -104,7 +104,7 @@ class Pager {
   bool may_page() const LOWTIDE_REQUIRES(mutex_);
   bool may_graph_have(const Block& block) const LOWTIDE_REQUIRES(mutex_);
   bool may_leave(const Page& page) const LOWTIDE_REQUIRES(mutex_);
-  static bool may_return(const Page& page);
+  bool may_return(const Page& page) const LOWTIDE_REQUIRES(mutex_);
   Survey survey() const LOWTIDE_REQUIRES(mutex_);
   size_t obtainable() const LOWTIDE_REQUIRES(mutex_);
   void catch_up_with_unseen_work(bool waits) LOWTIDE_REQUIRES(mutex_);

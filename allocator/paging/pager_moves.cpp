@@ -29,8 +29,8 @@ bool Pager::may_leave(const Page& page) const {
          (!lies_alone || block.size >= 2 * arena.grain().chunk);
 }
 
-bool Pager::may_return(const Page& page) {
-  return page.is_on_host() && page.storage != nullptr && !page.is_exposed &&
+bool Pager::may_return(const Page& page) const {
+  return page.is_on_host() && page.storage != nullptr && !page.is_exposed && !may_graph_have(*page.block) &&
          page.storage->points_at(page.block->address);
 }
 

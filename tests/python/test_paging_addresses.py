@@ -402,6 +402,23 @@ def test_a_graph_keeps_what_the_last_resort_gave_it_even_if_that_becomes_a_weigh
     assert_as_with_room(program)
 
 
+def test_what_is_parked_during_a_capture_stays_until_the_graph_has_gone():
+    def program():
+        job = Job(depth=40)
+        job.score()
+        with host_kernels.graph() as replay:
+            job.input.sqrt_()
+        places = [Place.of(each.weight) for each in job.layers]  # as an extension's kernels would have them
+        occupy(0)
+        yield job.score(), job.score()
+        assert [Place.of(each.weight) for each in job.layers] == places
+        del replay
+        yield job.score(), job.score()
+        assert not any(is_parked(each.weight) for each in job.layers)
+
+    assert_as_with_room(program)
+
+
 def test_what_another_librarys_operator_keeps_is_left_alone():
     kept = {}
 

@@ -4,6 +4,7 @@
 #include <dlfcn.h>
 
 #include <filesystem>
+#include <mutex>
 #include <string_view>
 #include <vector>
 
@@ -35,36 +36,35 @@ inline bool links_torch(const dl_phdr_info& library) {
   });
 }
 
-// The libraries that link PyTorch, other than its own and this one.
-inline const std::vector<Span>& extensions() {
-  struct Known {
-    uint64_t changes = 0;  // libraries loaded and unloaded
-    std::vector<Span> spans;
-  };
-  thread_local Known own;
-  const auto visit = [](dl_phdr_info* library, size_t /*size*/, void* state) {
-    bool& is_first = *static_cast<bool*>(state);
-    if (std::exchange(is_first, false)) {
-      const uint64_t changes = library->dlpi_adds + library->dlpi_subs;
-      if (std::exchange(own.changes, changes) == changes) return 1;
-      own.spans.clear();
+// The libraries that link PyTorch, other than its own and this one. Nothing here has a destructor to
+// register, which would take the loader's lock under a device's.
+inline std::vector<Span> extensions() {
+  static auto& mutex = *new std::mutex;
+  static auto& spans = *new std::vector<Span>;
+  static uint64_t changes = 0;  // libraries loaded and unloaded
+  const auto visit = [](dl_phdr_info* library, size_t /*size*/, void* is_first) {
+    if (std::exchange(*static_cast<bool*>(is_first), false)) {
+      const uint64_t now = library->dlpi_adds + library->dlpi_subs;
+      if (std::exchange(changes, now) == now) return 1;
+      spans.clear();
     }
     std::error_code ignored;
     if (span_of(*library).begin != kAdapterAndAllocator[0].begin && links_torch(*library) &&
         !equivalent(std::filesystem::path(library->dlpi_name).parent_path(), kTorchLibraries, ignored)) {
-      own.spans.push_back(span_of(*library));
+      spans.push_back(span_of(*library));
     }
     return 0;
   };
+  const std::lock_guard lock(mutex);
   bool is_first = true;
   dl_iterate_phdr(visit, &is_first);
-  return own.spans;
+  return spans;
 }
 
 // Anywhere on this thread's stack, since an operator that an extension calls may run Python.
 inline bool has_extension_on_stack() {
   struct Search {
-    const std::vector<Span>& spans;
+    std::vector<Span> spans;
     bool is_found = false;
   } search{extensions()};
   const auto visit = [](_Unwind_Context* frame, void* state) {
