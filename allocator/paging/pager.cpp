@@ -143,6 +143,9 @@ void Pager::measure_card() {
 
 // A fence over the context would wait for every copy that is queued, and leave the card or the bus idle.
 void Pager::note_stream(StreamHandle stream) {
+  // A graph that has gone may still be running, on any stream.
+  const decltype(graphs_) graphs(memory_.captures.serial(), memory_.pools.anchored().size());
+  if (std::exchange(graphs_, graphs) != graphs) watched_from_ = others_until_ = memory_.fences.now();
   note_work(stream);
   last_streams_[std::this_thread::get_id()] = stream;
   const bool is_sole = is_paging() && knows_what_runs_ && memory_.fences.safe() >= others_until_;
@@ -165,8 +168,7 @@ void Pager::start_paging() {
 
 bool Pager::has_pages_to_fetch() const {
   return memory_.meter.statistics.spilled_bytes.current() != 0 &&
-         std::ranges::any_of(mover_.pages(),
-                             [&](const auto& entry) LOWTIDE_UNCHECKED { return may_return(*entry.second); });
+         std::ranges::any_of(mover_.pages(), [](const auto& entry) { return will_return(*entry.second); });
 }
 
 // What an optimizer's step makes follows the weights, like the state that it keeps.

@@ -104,6 +104,7 @@ class Pager {
   bool may_page() const LOWTIDE_REQUIRES(mutex_);
   bool may_graph_have(const Block& block) const LOWTIDE_REQUIRES(mutex_);
   bool may_leave(const Page& page) const LOWTIDE_REQUIRES(mutex_);
+  static bool will_return(const Page& page);
   bool may_return(const Page& page) const LOWTIDE_REQUIRES(mutex_);
   Survey survey() const LOWTIDE_REQUIRES(mutex_);
   size_t obtainable() const LOWTIDE_REQUIRES(mutex_);
@@ -135,6 +136,7 @@ class Pager {
   bool is_watching_ = false;
   bool knows_what_runs_ = false;
   Epoch watched_from_ = Epoch::kNeverUsed;  // work from before then may be using any tensor, on any stream
+  std::pair<uint32_t, size_t> graphs_;      // when last seen: the captures so far, and the pools that live
   std::map<std::thread::id, StreamHandle> last_streams_;
   Epoch others_until_ = Epoch::kNeverUsed;  // work since then has all been on one stream
   Epoch moved_in_ = Epoch::kNeverUsed;      // when a stream was last given a copy to wait for

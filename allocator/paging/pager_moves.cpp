@@ -29,10 +29,12 @@ bool Pager::may_leave(const Page& page) const {
          (!lies_alone || block.size >= 2 * arena.grain().chunk);
 }
 
-bool Pager::may_return(const Page& page) const {
-  return page.is_on_host() && page.storage != nullptr && !page.is_exposed && !may_graph_have(*page.block) &&
+bool Pager::will_return(const Page& page) {
+  return page.is_on_host() && page.storage != nullptr && !page.is_exposed &&
          page.storage->points_at(page.block->address);
 }
+
+bool Pager::may_return(const Page& page) const { return will_return(page) && !may_graph_have(*page.block); }
 
 Pager::Survey Pager::survey() const {
   using Where = Pageable::Where;

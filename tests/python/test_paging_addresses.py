@@ -419,6 +419,32 @@ def test_what_is_parked_during_a_capture_stays_until_the_graph_has_gone():
     assert_as_with_room(program)
 
 
+@pytest.mark.parametrize("is_replayed", [False, True])
+def test_work_on_a_second_stream_may_outlast_a_graph(is_replayed):
+    def program():
+        other, job, stream = Job(depth=1), Job(depth=12 if is_replayed else 40), torch.cuda.Stream()
+        warm_up(job) if is_replayed else job.score()
+        weights = [each.weight for each in job.layers]
+        with torch.no_grad(), host_kernels.graph() as replay:
+            (job.weight if is_replayed else job.input).sqrt_()
+        if is_replayed:
+            torch.cuda.empty_cache(), occupy(CARD - FREE), other.score(), squeeze()
+        else:
+            occupy(0), [other.score() for _ in range(4)]
+        stream.wait_stream(torch.cuda.current_stream())
+        with torch.no_grad(), torch.cuda.stream(stream):
+            if is_replayed:
+                replay(), host_kernels._touch([], [Place.of(job.weight)])
+            else:
+                [each.mul_(0.5) for each in weights]
+        del replay
+        other.model(other.input), pass_time(), squeeze()
+        stream.synchronize()
+        yield job.weights()
+
+    assert_as_with_room(program)
+
+
 def test_what_another_librarys_operator_keeps_is_left_alone():
     kept = {}
 
