@@ -139,6 +139,7 @@ void Pager::measure_card() {
   const driver::ContextScope scope(memory_.gpu);
   const size_t card = memory_.meter.reserved() + memory_.gpu.memory().free;
   capacity_ = std::min(memory_.limit(), minus_or_zero(card, Tuning::kernel_reserve(memory_.card_size)));
+  if (is_paging()) memory_.paging_ceiling = capacity_;
 }
 
 // A fence over the context would wait for every copy that is queued, and leave the card or the bus idle.

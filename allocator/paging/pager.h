@@ -93,6 +93,7 @@ class Pager {
   Outlook outlook(std::span<const Pageable> tensors) const LOWTIDE_REQUIRES(mutex_);
 
   // pager_operators.cpp
+  PageRef known_page(Address address) const LOWTIDE_REQUIRES(mutex_);
   PageRef page_at(Address address, bool* is_new = nullptr) LOWTIDE_REQUIRES(mutex_);
   void count_operator(const Operator& op, bool has_operands) LOWTIDE_REQUIRES(mutex_);
   bool hands_over_move(Page& page) const LOWTIDE_REQUIRES(mutex_);

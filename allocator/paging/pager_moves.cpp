@@ -34,7 +34,10 @@ bool Pager::will_return(const Page& page) {
          page.storage->points_at(page.block->address);
 }
 
-bool Pager::may_return(const Page& page) const { return will_return(page) && !may_graph_have(*page.block); }
+// A graph that has gone may still be writing to it.
+bool Pager::may_return(const Page& page) const {
+  return will_return(page) && !may_graph_have(*page.block) && memory_.fences.safe() >= watched_from_;
+}
 
 Pager::Survey Pager::survey() const {
   using Where = Pageable::Where;
@@ -127,6 +130,7 @@ Pager::Room Pager::make_room(size_t size, std::optional<StreamId> stream, Need n
 }
 
 bool Pager::start_fetch(Page& page, Need need, size_t own_holds) {
+  catch_up_with_unseen_work(/*waits=*/need == Need::kNow);
   if (page.block == nullptr || !may_return(page) || page.is_moving || memory_.captures.any_open())
     return false;
   if (page.copy != nullptr) return true;

@@ -14,6 +14,11 @@ constexpr uint64_t kQuietOperators = uint64_t{1} << 14;
 
 }  // namespace
 
+PageRef Pager::known_page(Address address) const {
+  const Block* block = blocks_.find(address);
+  return block != nullptr && block->has_page ? mover_.pages().at(block) : nullptr;
+}
+
 // Null for what is too small to be worth a copy, or in a pool.
 PageRef Pager::page_at(Address address, bool* is_new) {
   Block* block = blocks_.find(address);
@@ -171,8 +176,7 @@ void Pager::begin_node(std::optional<int64_t> number, bool is_opaque, StreamHand
 
 bool Pager::on_address_taken(const Operand& tensor, StreamHandle stream, const Holds* running) {
   const Lock lock(mutex_);
-  const Block* block = blocks_.find(tensor.block);
-  const PageRef page = block != nullptr && block->has_page ? mover_.pages().at(block) : nullptr;
+  const PageRef page = known_page(tensor.block);
   if (page == nullptr || page->storage == nullptr) return false;
   // It is held until the taker ends, and the address is not kept beyond that.
   const bool is_operand =
@@ -202,20 +206,22 @@ bool Pager::hands_over_move(Page& page) const {
 
 bool Pager::is_activation(Address block) const {
   const Lock lock(mutex_);
-  const Block* found = blocks_.find(block);
-  return found != nullptr && found->has_page && mover_.pages().at(found)->uses.role == Role::kActivation;
+  const PageRef page = known_page(block);
+  return page != nullptr && page->uses.role == Role::kActivation;
 }
 
 bool Pager::is_on_host(Address block) const {
   const Lock lock(mutex_);
-  const Block* found = blocks_.find(block);
-  return found != nullptr && found->has_page && mover_.pages().at(found)->is_on_host();
+  const PageRef page = known_page(block);
+  return page != nullptr && page->is_on_host();
 }
 
 bool Pager::expose(Address block, StreamHandle stream) {
   const Lock lock(mutex_);
   const PageRef page = page_at(block);
   if (page == nullptr) return false;
+  // This is its last chance to come home, and a neighbour may have left since the pass began.
+  if (will_return(*page)) note_stream(stream), measure_card();
   use(*page, Access::kExpose, stream, 0);
   return hands_over_move(*page);
 }

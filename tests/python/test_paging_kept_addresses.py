@@ -147,6 +147,17 @@ def test_a_weight_that_another_process_has_comes_home_and_stays():
     assert_as_with_room(program)
 
 
+def test_weights_can_be_shared_as_soon_as_a_neighbour_has_left():
+    start()
+    job = Job(depth=40)
+    job.score()
+    assert any(is_parked(each.weight) for each in job.layers)
+    occupy(0)
+    for each in job.layers:
+        ForkingPickler.dumps(each.weight.detach())
+    assert not any(is_parked(each.weight) for each in job.layers)
+
+
 @pytest.mark.parametrize("captures_while_paging", [False, True])
 def test_a_graph_keeps_what_it_captured(captures_while_paging):
     def program():
@@ -161,6 +172,25 @@ def test_a_graph_keeps_what_it_captured(captures_while_paging):
             squeeze()
             replay()
             yield digest(result)
+
+    assert_as_with_room(program)
+
+
+def test_a_fetch_waits_for_the_last_replay_of_a_graph_that_has_gone():
+    def program():
+        other, job, stream = Job(depth=1), Job(depth=40), torch.cuda.Stream()
+        job.score()
+        with host_kernels.graph() as replay:
+            job.input.sqrt_()
+        occupy(0), other.score(), torch.cuda.synchronize()
+        places = [Place.of(each.weight) for each in job.layers]
+        with torch.cuda.stream(stream):
+            replay(), host_kernels._touch([], places)  # as an extension's kernels in it would write
+        del replay
+        for _ in range(4):
+            other.model(other.input), pass_time()
+        stream.synchronize()
+        yield job.weights()
 
     assert_as_with_room(program)
 
