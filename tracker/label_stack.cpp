@@ -15,7 +15,6 @@ struct Entry {
 
 // Plain data with no destructor, so it is still there for tensors freed as a thread exits.
 struct Stack {
-  Label current;
   size_t depth = 0;
   size_t beyond_capacity = 0;  // deeper entries keep the label of the last that fitted
   std::array<Entry, 128> entries;
@@ -49,7 +48,7 @@ Label inside(const Entry& entry) {
 
 }  // namespace
 
-Label current() noexcept { return stack.current; }
+constinit thread_local Label innermost;
 
 bool is_inside(Inside what) noexcept {
   return std::any_of(stack.entries.begin(), stack.entries.begin() + stack.depth,
@@ -61,14 +60,14 @@ void push(Inside what, OwnerId owner) noexcept {
     ++stack.beyond_capacity;
     return;
   }
-  stack.current = inside(stack.entries[stack.depth++] = {what, owner, stack.current});
+  innermost = inside(stack.entries[stack.depth++] = {what, owner, innermost});
 }
 
 bool pop(Inside what, OwnerId owner) noexcept {
   if (stack.beyond_capacity > 0) return --stack.beyond_capacity, true;
   for (size_t found = stack.depth; found-- > 0;) {
     if (stack.entries[found].what != what || stack.entries[found].owner != owner) continue;
-    stack.current = stack.entries[found].outside;
+    innermost = stack.entries[found].outside;
     const size_t depth = std::exchange(stack.depth, found);
     for (size_t inner = found + 1; inner < depth; ++inner)
       push(stack.entries[inner].what, stack.entries[inner].owner);

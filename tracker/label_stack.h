@@ -14,7 +14,10 @@ enum class Inside : uint8_t {
   kOptimizerWithClosure,  // it calls training code back
 };
 
-Label current() noexcept;
+// Every allocation reads it, so that takes no call.
+extern constinit thread_local Label innermost;
+
+inline Label current() noexcept { return innermost; }
 bool is_inside(Inside what) noexcept;
 
 void push(Inside what, OwnerId owner) noexcept;

@@ -99,6 +99,7 @@ void Ledger::change_kind(Tag& tag, Kind kind, size_t size) noexcept {
 
 void Ledger::on_call(const Conditions& conditions, const TaggedBlock* input) {
   if (!is_on()) return;
+  now_ = clock_->now();
   start_pass(conditions);
   start_observing(conditions.shape.elements());
   if (input == nullptr || input->tag.label.may_grow) return;
@@ -111,6 +112,7 @@ void Ledger::on_call(const Conditions& conditions, const TaggedBlock* input) {
 
 void Ledger::on_step(bool by_optimizer) {
   if (!is_on()) return;
+  now_ = clock_->now();
   pass_.has_step = by_optimizer;
   if (!pass_.has_call()) start_observing(0);
   start_pass({});
@@ -128,7 +130,7 @@ void Ledger::start_pass(const Conditions& conditions) {
 }
 
 void Ledger::start_observing(size_t input_elements) {
-  passing_ = {passing_.pass + 1, clock_->now(), {}, {input_elements, passing_.inputs[0]}};
+  passing_ = {passing_.pass + 1, now_, {}, {input_elements, passing_.inputs[0]}};
 }
 
 [[gnu::noinline]] void Ledger::observe(Account& account, Holding left_out) noexcept {

@@ -40,13 +40,11 @@ struct Survey;
 class Ledger {
  public:
   // With no clock there is no ledger: every call does nothing.
-  explicit Ledger(const Clock* clock) : clock_(clock) {}
+  explicit Ledger(const Clock* clock) : now_(clock != nullptr ? clock->now() : Moment{}), clock_(clock) {}
 
   bool is_on() const { return clock_ != nullptr; }
   void switch_off() noexcept;
   void on_host_out_of_memory() noexcept;
-
-  Moment now() const { return is_on() ? clock_->now() : Moment{}; }
 
   // Before an event of that label.
   [[gnu::always_inline]] void prefetch(Label label) const {
@@ -55,9 +53,9 @@ class Ledger {
     for (size_t line = 0; line < sizeof(Account); line += kCacheLine) __builtin_prefetch(account + line);
   }
 
-  void on_allocate(Tag& tag, const Label& label, size_t size, Moment now) noexcept {
+  void on_allocate(Tag& tag, const Label& label, size_t size) noexcept {
     if (!is_on() || (index_of(label) >= accounts_.size() && !add_accounts(label))) return;
-    tag = {label, now, tally_.newest() + 1};
+    tag = {label, now_, tally_.newest() + 1};
     if (label.kind == Kind::kOther) tag.label.kind = first_kind_[static_cast<size_t>(label.phase)];
     note_size(credit(label, size), size);
     if (label.site != SiteId::kUnknown) [[unlikely]] {
@@ -70,7 +68,7 @@ class Ledger {
     if (peak_.raise(live_)) ++peak_number_;
   }
 
-  void on_free(const Tag& tag, size_t size, Moment now) noexcept {
+  void on_free(const Tag& tag, size_t size) noexcept {
     if (!is_on()) return;
     Account& account = debit(tag.label, size);
     if (tag.label.site != SiteId::kUnknown) [[unlikely]] {
@@ -83,10 +81,10 @@ class Ledger {
     // When something made during set-up ends much later, that says nothing about what the loop makes.
     const bool is_from_set_up =
         tag.born.step < since_.step + kWarmUp && tag.born.call <= since_.call + kWarmUp;
-    if (is_from_set_up && now.call - tag.born.call > 4 * kWarmUp) return;
+    if (is_from_set_up && now_.call - tag.born.call > 4 * kWarmUp) return;
     const auto learn = [&](Account& from, size_t held) {
-      from.in_steps.on_free(tag.born.step, now.step, held);
-      from.in_calls.on_free(tag.born.call, now.call, held);
+      from.in_steps.on_free(tag.born.step, now_.step, held);
+      from.in_calls.on_free(tag.born.call, now_.call, held);
     };
     learn(account, account.now.blocks + 1);
     if (tag.label.is_scoped) learn(of_all_scopes(tag.label.phase), scoped_blocks_ + 1);
@@ -99,10 +97,11 @@ class Ledger {
   void relabel(Tag& tag, Label label, size_t size) noexcept;
   void change_kind(Tag& tag, Kind kind, size_t size) noexcept;
 
+  // One of these follows each move of the clock. Events are dated by the last.
   // `input` is the main input's block, if it is on this device.
   void on_call(const Conditions& conditions, const TaggedBlock* input);
-  void on_further_call() { pass_.calls += pass_.has_call() ? 1 : 0; }
   void on_step(bool by_optimizer);
+  void on_further_call() { pass_.calls += pass_.has_call() ? 1 : 0; }
 
   // Null if the account has never been used.
   Account* find(Label label) {
@@ -225,6 +224,7 @@ class Ledger {
   std::chrono::steady_clock::time_point pass_began_ = std::chrono::steady_clock::now();
   Trend::Point passing_;  // with no level
   Passes passes_;
+  Moment now_;
   Moment since_;
   std::shared_ptr<const Survey> survey_;
   uint64_t survey_paid_at_ = 0;  // allocations

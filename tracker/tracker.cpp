@@ -29,11 +29,11 @@ inline void Tracker::prefetch(std::span<const Event> events) const {
     Entry& entry = entries_[event.ticket];
     entry.address = event.span.begin;
     if (event.is_free()) {
-      ledger_.on_free(entry.tag, entry.size, event.when);
+      ledger_.on_free(entry.tag, entry.size);
     } else {
       entry.size = event.span.size;
       entry.is_on_host = false;
-      ledger_.on_allocate(entry.tag, event.label, entry.size, event.when);
+      ledger_.on_allocate(entry.tag, event.label, entry.size);
     }
   }
 }

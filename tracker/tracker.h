@@ -21,20 +21,18 @@ class Tracker {
   // With no clock it keeps the blocks, and no ledger.
   Tracker(const Clock* clock, Index index) : index_(std::move(index)), ledger_(clock) {}
 
-  Moment now() const { return ledger_.now(); }
-
-  Ticket on_allocate(Span span, Label label, Moment when) noexcept {
+  Ticket on_allocate(Span span, Label label) noexcept {
     if (spare_.empty() && !add_entry()) return kNoTicket;
     const Ticket ticket = spare_.back();
     spare_.pop_back();
-    if (backlog_.add(span, label, when, ticket)) catch_up();
+    if (backlog_.add(span, label, ticket)) catch_up();
     return ticket;
   }
 
-  void on_free(Ticket ticket, Moment when) noexcept {
+  void on_free(Ticket ticket) noexcept {
     if (ticket == kNoTicket) return;
     spare_.push_back(ticket);
-    if (backlog_.add(Span{}, Label{}, when, ticket)) catch_up();
+    if (backlog_.add(Span{}, Label{}, ticket)) catch_up();
   }
 
   void on_move(Ticket ticket, Address to, bool is_on_host, size_t all_on_host) noexcept {
@@ -57,7 +55,6 @@ class Tracker {
   struct Event {
     Span span;  // empty for a free
     Label label;
-    Moment when;
     Ticket ticket = kNoTicket;
 
     bool is_free() const { return span.begin == Address::kNull; }

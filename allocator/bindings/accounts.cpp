@@ -3,6 +3,7 @@
 
 #include <cmath>
 
+#include "bindings/alarm.h"
 #include "bindings/bindings.h"
 
 namespace lowtide::bindings {
@@ -77,16 +78,6 @@ py::list used_devices() {
   return found;
 }
 
-// For each iteration, where all the counters would cost a small step a fortieth of its time.
-py::list live_bytes() {
-  py::list found;
-  for (Source* source : accounts::sources()) {
-    if (const SourceCounters it = source->counters(); it.total != 0)
-      found.append(py::make_tuple(source->ordinal(), it.live_bytes));
-  }
-  return found;
-}
-
 py::list held_by(const std::string& pattern) {
   py::list found;
   for (Source* source : accounts::sources()) {
@@ -110,9 +101,15 @@ void bind_accounts(py::module_& module) {
     return make("Clock", "step"_a = it.number(), "step_without_calls"_a = it.number_of_step(it.now.step),
                 "moment"_a = std::pair(it.now.step, it.now.call));
   });
-  module.def("count_manual_step", accounts::on_manual_step);
+  module.def("count_manual_step",
+             [](std::optional<int64_t> number) { return accounts::on_manual_step(number), alarm.rings(); });
   module.def("used_devices", used_devices);
-  module.def("live_bytes", live_bytes);
+  module.def("set_alarm", [](uint64_t tick) { alarm.tick = tick; });
+  module.def("set_band", [](int device, size_t fall, size_t rise) {
+    const size_t live = accounts::source(device).live();
+    alarm.bands[device] = {minus_or_zero(live, fall), live + rise};
+  });
+  module.def("is_in_band", [](int device) { return alarm.is_in_band(device); });
   module.def("true_up", [] {
     for (Source* source : accounts::sources()) source->true_up();
   });

@@ -1,4 +1,5 @@
 // What happens around the calls of modules. The usual call runs no Python here.
+#include "bindings/alarm.h"
 #include "bindings/own_frames.h"
 #include "bindings/sites.h"
 #include "bindings/tagging.h"
@@ -61,7 +62,7 @@ PyObject* around_module(const Call& call) {
   tagging.open(open);
   const bool goes_on = !is_the_programs || runs([&] {
     const std::shared_ptr<Pace::Module> paced = named->paced;  // Python may rename the module meanwhile.
-    if (tagging.on_call_by_the_program(open, paced, Details(call))) ask<"on_iteration">();
+    if (tagging.on_call_by_the_program(open, paced, Details(call)) && alarm.rings()) ask<"on_iteration">();
   });
   PyObject* const result = goes_on ? call.call_through() : nullptr;
   tagging.close(open);

@@ -1,4 +1,5 @@
 // What happens around the steps of optimizers.
+#include "bindings/alarm.h"
 #include "bindings/tagging.h"
 #include "bindings/tensors.h"
 
@@ -58,7 +59,7 @@ PyObject* around_step(const Call& call) {
   tagging.leave(what);
   return then(result, [&] {
     claim_tensors(call.self());
-    if (tagging.on_step(note_optimizer(call.self()).paced)) ask<"on_iteration">();
+    if (tagging.on_step(note_optimizer(call.self()).paced) && alarm.rings()) ask<"on_iteration">();
   });
 }
 

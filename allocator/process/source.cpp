@@ -28,10 +28,10 @@ DeviceSource::DeviceSource(Device& device, const Clock* clock)
 
 uint32_t DeviceSource::on_allocate(Span block, const void* context) noexcept {
   const Label label = context != nullptr ? *static_cast<const Label*>(context) : Label{};
-  return tracker_.on_allocate(block, label, tracker_.now());
+  return tracker_.on_allocate(block, label);
 }
 
-void DeviceSource::on_free(uint32_t ticket) noexcept { tracker_.on_free(ticket, tracker_.now()); }
+void DeviceSource::on_free(uint32_t ticket) noexcept { tracker_.on_free(ticket); }
 
 SourceCounters DeviceSource::counters() {
   const DeviceStatistics counted = device_.statistics();

@@ -36,6 +36,9 @@ class Source {
     return use(tracker_);
   }
 
+  size_t live() {
+    return with_tracker([](Tracker& tracker) { return tracker.ledger().tally().total(); });
+  }
   // Each adds up to the allocator's own figure.
   Tally tally() { return padded(&Ledger::tally, &SourceCounters::live_bytes); }
   Tally tally_at_peak() { return padded(&Ledger::tally_at_peak, &SourceCounters::peak_live_bytes); }

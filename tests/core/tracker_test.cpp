@@ -19,11 +19,11 @@ class LedgerTest : public ::testing::Test {
  protected:
   Address keep(size_t bytes, Label label = kSome) {
     const Address address{tickets.empty() ? 1 : bits(tickets.rbegin()->first) + 1};
-    tickets[address] = tracker.on_allocate({address, round_up(bytes, 512)}, label, clock.now());
+    tickets[address] = tracker.on_allocate({address, round_up(bytes, 512)}, label);
     return address;
   }
   void free(Address address) {
-    if (const auto entry = tickets.extract(address)) tracker.on_free(entry.mapped(), clock.now());
+    if (const auto entry = tickets.extract(address)) tracker.on_free(entry.mapped());
   }
 
   void run(int steps, const std::function<void(int)>& body) {
@@ -72,9 +72,11 @@ TEST_F(LedgerTest, KnowsOwnersNowAndAtThePeak) {
 TEST_F(LedgerTest, DatesEachEventAsItHappensHoweverLateItIsRead) {
   constexpr uint64_t kSteps = 1000;  // many batches, whose tickets are reused
   std::vector<Address> kept;
-  for (uint64_t born = 0; born < kSteps; ++born, clock.on_optimizer_step()) {
+  for (uint64_t born = 0; born < kSteps; ++born) {
     free(keep(kMiB, kOther));
     kept.push_back(keep(512));
+    clock.on_optimizer_step();
+    ledger().on_step(/*by_optimizer=*/true);
   }
   for (uint64_t born = 0; born < kSteps; ++born) ASSERT_EQ(tracker.find(kept[born])->tag.born.step, born);
   EXPECT_EQ(ledger().tally().total(), kSteps * 512);

@@ -212,6 +212,7 @@ void Model::let_neighbour_grow_or_shrink() {
 void Model::let_card_catch_up() {
   lowtide_sim_finish();
   clock_.on_optimizer_step();
+  card_.source().with_tracker([](Tracker& tracker) { tracker.ledger().on_step(/*by_optimizer=*/true); });
 }
 
 void Model::plant_fault() {

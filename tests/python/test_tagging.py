@@ -301,7 +301,7 @@ def test_what_a_handler_raises_reaches_the_program_and_leaves_no_scope_open(rais
 def test_the_usual_call_and_a_sampled_allocation_run_no_python_of_lowtides(monkeypatch):
     monkeypatch.setattr(core, "untraced", lambda function, *arguments: function(*arguments))
     lowtide.install()
-    model, leaked, called = Net().cuda(), [], []
+    model, leaked, called, quiet = Net().cuda(), [], [], 0
     warnings.simplefilter("ignore", lowtide.LeakWarning)
     for step, logits in enumerate(train(model, 40)):
         leaked.append(logits.detach())
@@ -310,10 +310,10 @@ def test_the_usual_call_and_a_sampled_allocation_run_no_python_of_lowtides(monke
             model(batch())
         sys.setprofile(None)
         ours = [code.co_name for code in called if code.co_filename.startswith(lowtide.__path__[0])]
-        assert ours[:1] == ["on_iteration"], step
-        assert ours.count("on_iteration") == 1
-        assert len(ours) == 1 or "_review" in ours
+        assert ours[:1] in ([], ["on_iteration"]), step
+        quiet += not ours
         called.clear()
+    assert quiet >= 20
     assert lowtide.report().leaks[0].site
 
 

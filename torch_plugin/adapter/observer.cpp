@@ -23,8 +23,15 @@ class ObservedDevice final : public Source {
   ObservedDevice(int ordinal, const Clock* clock)
       : Source(ordinal, lock_, clock, [this](Address block) { return ticket_of(block); }), gpu_(ordinal) {}
 
-  void on_allocate(Address block, size_t requested, Label label) { note(block, requested, label); }
-  void on_free(Address block) { note(block, 0, {}); }
+  // With no size it is a free. PyTorch's lock orders the calls, so adding an event needs none.
+  void note(Address block, size_t requested, Label label) noexcept {
+    const size_t count = noted_.load(std::memory_order_relaxed);
+    backlog_[count] = {block, requested, label};
+    noted_.store(count + 1, std::memory_order_release);
+    if (count + 1 == backlog_.size()) [[unlikely]] {
+      start_backlog_afresh();
+    }
+  }
 
   void on_backing(bool gained, size_t bytes) {
     const Lock lock(lock_);
@@ -58,7 +65,7 @@ class ObservedDevice final : public Source {
       Address address{segment.address};
       for (const native::BlockInfo& block : segment.blocks) {
         if (block.allocated && !freed_while_seeding_->contains(address))
-          add({address, block.requested_size, {}, tracker_.now()});
+          add({address, block.requested_size, {}});
         address = address + block.size;
       }
     }
@@ -66,7 +73,7 @@ class ObservedDevice final : public Source {
   }
 
   void true_up() override {
-    const uint64_t events = [&] { return Lock(lock_), events_; }();
+    const uint64_t events = [&] { return Lock(lock_), catch_up(), events_; }();
     const c10::CachingDeviceAllocator::DeviceStats stats = native::getDeviceStats(index());
     fraction_ = native::getMemoryFraction(index());
     const Lock lock(lock_);
@@ -112,7 +119,6 @@ class ObservedDevice final : public Source {
     Address block = Address::kNull;
     size_t requested = 0;  // zero for a free
     Label label;
-    Moment when;
   };
   struct Known {
     Tracker::Ticket ticket = Tracker::kNoTicket;
@@ -126,16 +132,22 @@ class ObservedDevice final : public Source {
     return known != nullptr ? known->ticket : Tracker::kNoTicket;
   }
 
-  void note(Address block, size_t requested, Label label) {
+  [[gnu::noinline]] void start_backlog_afresh() noexcept {
+    if (accounts::find_source(ordinal()) == nullptr) return noted_.store(0);  // in a forked child
     const Lock lock(lock_);
-    ++events_;
-    if (backlog_.add(block, requested, label, tracker_.now())) catch_up();
+    catch_up();
+    noted_ = handled_ = 0;
   }
 
   [[gnu::noinline, gnu::flatten]] void catch_up() noexcept override {
-    const std::span<const Event> events = backlog_.take();
-    for (const Event& event : events) blocks_.prefetch(event.block);
-    for (const Event& event : events) succeeds([&] { event.requested != 0 ? add(event) : remove(event); });
+    constexpr size_t kAhead = 8;
+    const size_t noted = noted_.load(std::memory_order_acquire);
+    events_ += noted - handled_;
+    for (size_t index = std::exchange(handled_, noted); index < noted; ++index) {
+      if (index + kAhead < noted) blocks_.prefetch(backlog_[index + kAhead].block);
+      const Event& event = backlog_[index];
+      succeeds([&] { event.requested != 0 ? add(event) : remove(event); });
+    }
   }
 
   void add(const Event& event) {
@@ -143,13 +155,13 @@ class ObservedDevice final : public Source {
     const size_t size = round_up(event.requested, kAlignment);
     const auto [known, is_new] = blocks_.find_or_add(event.block);
     if (!is_new) return;
-    known = {tracker_.on_allocate({event.block, size}, event.label, event.when), size};
+    known = {tracker_.on_allocate({event.block, size}, event.label), size};
     live_.add(size);
   }
 
   void remove(const Event& event) {
     if (const std::optional<Known> known = blocks_.take(event.block)) {
-      tracker_.on_free(known->ticket, event.when);
+      tracker_.on_free(known->ticket);
       live_.remove(std::min(live_.current(), known->size));
     }
     if (freed_while_seeding_) freed_while_seeding_->insert(event.block);
@@ -157,7 +169,9 @@ class ObservedDevice final : public Source {
 
   Mutex lock_;
   uint64_t events_ = 0;
-  Backlog<Event> backlog_;
+  size_t handled_ = 0;
+  std::atomic<size_t> noted_{0};
+  std::array<Event, 512> backlog_;
   driver::Gpu gpu_;
   FlatMap<Address, Known> blocks_;
   std::optional<std::unordered_set<Address>> freed_while_seeding_{std::in_place};
@@ -209,15 +223,10 @@ Explanations& explanations() {
 
 constinit thread_local size_t refused_bytes = 0;
 
-void on_trace(const native::TraceEntry& entry) {
+[[gnu::noinline]] void on_rare_trace(const native::TraceEntry& entry) {
   ObservedDevice* const device = observed(entry.device_);
   if (device == nullptr) return;  // in a forked child
   switch (entry.action_) {
-    case native::TraceEntry::ALLOC:
-      return device->on_allocate(Address{entry.addr_}, entry.size_,
-                                 label_for(entry.size_, find_cublas_caller(entry.size_)));
-    case native::TraceEntry::FREE_REQUESTED:
-      return device->on_free(Address{entry.addr_});
     case native::TraceEntry::SEGMENT_ALLOC:
     case native::TraceEntry::SEGMENT_MAP:
       device->on_backing(/*gained=*/true, entry.size_);
@@ -231,6 +240,18 @@ void on_trace(const native::TraceEntry& entry) {
     default:
       return;
   }
+}
+
+// So much of PyTorch runs between two events that each line of code here is a miss in the caches.
+[[gnu::flatten]] void on_trace(ObservedDevice& device, const native::TraceEntry& entry) noexcept {
+  if (entry.action_ == native::TraceEntry::FREE_COMPLETED) return;
+  if (entry.action_ == native::TraceEntry::FREE_REQUESTED) return device.note(Address{entry.addr_}, 0, {});
+  succeeds([&] {
+    if (entry.action_ != native::TraceEntry::ALLOC) [[unlikely]] {
+      return on_rare_trace(entry);
+    }
+    device.note(Address{entry.addr_}, entry.size_, label_for(entry.size_, find_cublas_caller(entry.size_)));
+  });
 }
 
 // PyTorch has released its lock, and is about to throw.
@@ -249,9 +270,12 @@ void explain(int ordinal) {
 void start() {
   const Clock* const clock = process::options().tagging ? &accounts::clock() : nullptr;
   const int count = static_cast<unsigned char>(c10::cuda::device_count());
-  for (int ordinal = 0; ordinal < count; ++ordinal) accounts::add_source(*new ObservedDevice(ordinal, clock));
-  native::attachAllocatorTraceTracker(
-      [](const native::TraceEntry& entry) { succeeds([&] { on_trace(entry); }); });
+  static std::array<ObservedDevice*, accounts::kMaxDevices> devices;
+  for (int ordinal = 0; ordinal < count; ++ordinal)
+    accounts::add_source(*(devices.at(ordinal) = new ObservedDevice(ordinal, clock)));
+  native::attachAllocatorTraceTracker([](const native::TraceEntry& entry) {
+    on_trace(*devices[static_cast<unsigned char>(entry.device_)], entry);
+  });
   native::attachOutOfMemoryObserver(
       [](int64_t ordinal, auto...) { succeeds([&] { explain(static_cast<int>(ordinal)); }); });
   const std::vector<native::SegmentInfo> segments = native::snapshot().segments;

@@ -23,6 +23,11 @@ ForwardLogs& forward_logs() {
   return *logs;
 }
 
+[[gnu::noinline]] ForwardLog* start_own_log() {
+  thread_local const auto log = forward_logs().add(at::RecordFunction::currentThreadId());
+  return log.get();
+}
+
 // It lives until this thread asks for another.
 [[gnu::noinline]] const ForwardLog* hold_log_of(uint64_t thread) {
   thread_local std::shared_ptr<const ForwardLog> held;
@@ -101,8 +106,9 @@ void set_tagging(bool on) { tagging = on; }
 void log_label() noexcept {
   // Without the log, a backward pass merely has no owner.
   succeeds([] {
-    thread_local const std::shared_ptr<ForwardLog> log =
-        forward_logs().add(at::RecordFunction::currentThreadId());
+    constinit thread_local ForwardLog* own = nullptr;
+    ForwardLog*& log = own;
+    if (log == nullptr) log = start_own_log();
     log->note(at::sequence_number::peek(), label_stack::current());
   });
 }

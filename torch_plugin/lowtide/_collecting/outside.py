@@ -57,4 +57,4 @@ def sample(step: int) -> None:
         )
         if each.device not in _told:
             _told.add(each.device)
-            notices.waiting.append(LeakWarning(text))
+            notices.add(LeakWarning(text))

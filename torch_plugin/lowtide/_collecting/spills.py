@@ -42,7 +42,7 @@ class _Watch:
         standing[sort, self.device] = Finding(f"spill {sort} {self.device}", "spill", text=text, bytes=size)
         if aloud:
             self.told[sort] = max(size, _LEAST_SIZE, self.told.get(sort, 0))
-            notices.waiting.append(SpillWarning(text))
+            notices.add(SpillWarning(text))
 
 
 _watches: dict[int, _Watch] = {}
@@ -52,6 +52,7 @@ def on_spill() -> None:
     """Soon after each. Within a pass the warning waits for its end, when the cost is known."""
     global are_watched
     are_watched = True
+    core.set_alarm(0)
     for counters in core.used_devices():
         if counters.device in _watches and _watches[counters.device].paged_steps:
             continue  # What moves between the steps of such a job is no news.
@@ -66,8 +67,7 @@ def at_exit() -> None:
     notices.give()
 
 
-def review() -> None:
-    step = core.read_clock().step
+def review(step: int) -> None:
     for counters in core.used_devices() if are_watched else ():
         if last := core.last_pass_that_spilled(counters.device):
             _note(counters, last)

@@ -21,8 +21,7 @@ standing: list[Finding] = []  # the leaks that have been warned of and still gro
 has_named_cycles = False
 
 _lock = threading.Lock()
-_ticks = 0
-_next_review = 0
+_next_review = 0  # in steps and calls together
 _had_suspects = False
 _warned_at: dict[tuple[int, str, str], int] = {}  # each account's bytes at its last warning
 _first_found: dict[tuple[int, str, str], Finding] = {}  # for each account that still grows
@@ -38,30 +37,30 @@ def piled(device: int, serial: float = math.inf) -> int:
 
 
 def on_iteration() -> None:
-    global _ticks
-    _ticks += 1
-    is_due = _ticks >= _next_review or budgets.by_pattern or notices.waiting or spills.are_watched
-    if not is_due or _lock.locked():
+    """Tagging calls it when the alarm that it has set rings."""
+    if _lock.locked():
         return
     try:
         with _lock:
-            spills.review()
+            clock = core.read_clock()
+            spills.review(clock.step)
             messages = budgets.newly_exceeded()
-            if _ticks >= _next_review and not survey.is_in_a_test:
-                messages += _review()
+            if sum(clock.moment) >= _next_review and not survey.is_in_a_test:
+                messages += _review(clock.step, sum(clock.moment))
+            core.set_alarm(0 if budgets.by_pattern or spills.are_watched else _next_review)
     except Exception as error:
         return switch.on_fault(error)
-    notices.waiting.extend(map(LeakWarning, messages))
+    for message in messages:
+        notices.add(LeakWarning(message))
     notices.give()
 
 
-def _review() -> list[str]:
+def _review(step: int, tick: int) -> list[str]:
     global _next_review, _had_suspects, standing
     is_steady = not _had_suspects and core.is_steady()
     suspects = [] if is_steady else survey.take(may_be_old=True).growth
-    step = core.read_clock().step
     # Often at first, when a fast leak may fill the card in a few dozen steps.
-    _next_review = _ticks + (4 if _ticks < 256 or suspects else 16)
+    _next_review = tick + (4 if tick < 256 or suspects else 16)
     outside.sample(step)
     if is_steady:
         return []

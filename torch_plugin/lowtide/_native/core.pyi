@@ -88,14 +88,20 @@ def open_shared(device: int, peers: list[int], handle: bytes, /) -> SharedMemory
 # accounts.cpp
 
 def used_devices() -> list[Counters]: ...
-def live_bytes() -> list[tuple[int, int]]:
-    """With the number of each device that is in use."""
+def set_alarm(tick: int, /) -> None:
+    """`on_iteration` is not called until the clock's steps and calls add up to this, or a band is left."""
+
+def is_in_band(device: int, /) -> bool: ...
+def set_band(device: int, fall: int, rise: int, /) -> None:
+    """Around its live bytes of now."""
 
 def true_up() -> None:
     """Corrects observed counters from PyTorch's own. It may wait, so only the program's calls lead here."""
 
 def read_clock() -> Clock: ...
-def count_manual_step(number: int | None, /) -> None: ...
+def count_manual_step(number: int | None, /) -> bool:
+    """Whether the alarm rings."""
+
 def survey(with_owners: bool, may_be_old: bool, since: tuple[int, int] | None, /) -> Survey:
     """Unsorted, and its leaks have no sites yet."""
 

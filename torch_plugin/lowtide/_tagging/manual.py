@@ -26,8 +26,7 @@ def step(number: int | None = None) -> None:
         number = operator.index(number)
         if abs(number) >= 1 << 62:
             raise ValueError(f"lowtide.step() cannot count as far as {number}")
-    if core.is_tagging():
-        core.count_manual_step(number)
+    if core.is_tagging() and core.count_manual_step(number):
         _on_iteration()
 
 

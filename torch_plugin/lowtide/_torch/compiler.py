@@ -17,6 +17,7 @@ FLAGS = (
     "-DNDEBUG",
     "-O2",
     "-fPIC",
+    "-fno-plt",
     "-fvisibility=hidden",
     "-DC10_CUDA_NO_CMAKE_CONFIGURE_FILE",
 )

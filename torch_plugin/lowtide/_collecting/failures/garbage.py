@@ -12,7 +12,7 @@ from lowtide._base.text import format_bytes
 from lowtide._collecting import notices, sites, watch
 from lowtide._collecting.failures.allowance import Allowance
 from lowtide._native import core
-from lowtide._types.snapshot import Failure
+from lowtide._types.snapshot import Counters, Failure
 
 _RISE = 1 / 64  # of the card between checks, so that a real leak pays for only a few looks
 _MOST_OVERHEAD = 1.5  # of reserved over live bytes, as when two blocks of 7 MiB take a segment of 20
@@ -20,7 +20,6 @@ _SECONDS_IN_GRAPHS = 0.1
 _RECENT_PASSES = 32  # Older sorts of pass are unlikely to come next.
 
 _in_vain = Allowance()
-_checked: dict[int, tuple[int, int]] = {}  # each device's live and usable bytes at its last check
 
 
 def collect(failure: Failure) -> bool:
@@ -36,26 +35,25 @@ def collect(failure: Failure) -> bool:
 
 def collect_ahead() -> None:
     """Under mode:observe no allocation is tried again, so this collects before a pass that might not fit."""
-    for device, live in core.live_bytes():
-        then, usable = _checked.get(device, (0, 0))
-        if not -DOMINANT * usable <= live - then <= _RISE * usable:
-            _make_room(device, live)
+    for counters in core.used_devices():
+        if not core.is_in_band(counters.device):
+            _make_room(counters)
 
 
-def _make_room(device: int, live: int) -> None:
+def _make_room(counters: Counters) -> None:
+    device, live = counters.device, counters.live
     # Destroying a graph would end a capture.
     if not gc.isenabled() or not gc.get_threshold()[0] or torch.cuda.is_current_stream_capturing():
         return
     if core.current_pass(device).threads > 1:  # The rise is their work, and a look would stall them.
         return
-    (counters,) = (each for each in core.used_devices() if each.device == device)
     core.true_up()
     usable, recent = core.card(device).usable, core.fitted_passes(device, most=_RECENT_PASSES)
     needed = max((one.at_peak.total - one.at_start.total for one in recent), default=0)
     overhead = min(counters.highest_reserved / max(1, counters.highest_live), _MOST_OVERHEAD)
     if (lacking := live + needed - round((1 - LARGE) * usable / max(1, overhead))) > 0:
         _collect(device, lacking, "nearly full")
-    _checked[device] = _live(device), usable
+    core.set_band(device, int(DOMINANT * usable), int(_RISE * usable))
 
 
 def _collect(device: int, wanted: int, state: str) -> None:
@@ -72,7 +70,7 @@ def _collect(device: int, wanted: int, state: str) -> None:
     if (collected := before - _live(device)) >= wanted:
         _in_vain.forgive()
         if watch.is_first_word_of_cycles():
-            notices.waiting.append(
+            notices.add(
                 LeakWarning(
                     f"cuda:{device} was {state}, with {format_bytes(collected)} held by "
                     f"{holder.text if holder else 'dead reference cycles'}. "
