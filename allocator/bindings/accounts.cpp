@@ -49,14 +49,6 @@ py::object survey_all(bool with_owners, bool may_be_old, std::optional<std::pair
               "owners_at_peak"_a = py::tuple(at_peak), "owners_at_highest"_a = py::tuple(at_highest));
 }
 
-// Whether a survey would find no growth, and change no sampling. It makes no Python object.
-bool is_steady() {
-  const auto grows = [](const Leak& leak) { return leak.confidence != Confidence::kCache; };
-  return !accounts::samples_suspects() && std::ranges::none_of(accounts::sources(), [&](Source* source) {
-    return std::ranges::any_of(accounts::recent_survey(*source)->leaks, grows);
-  });
-}
-
 py::list used_devices() {
   py::list found;
   for (Source* source : accounts::sources()) {
@@ -104,17 +96,16 @@ void bind_accounts(py::module_& module) {
   module.def("count_manual_step",
              [](std::optional<int64_t> number) { return accounts::on_manual_step(number), alarm.rings(); });
   module.def("used_devices", used_devices);
-  module.def("set_alarm", [](uint64_t tick) { alarm.tick = tick; });
-  module.def("set_band", [](int device, size_t fall, size_t rise) {
-    const size_t live = accounts::source(device).live();
-    alarm.bands[device] = {minus_or_zero(live, fall), live + rise};
-  });
+  module.def(
+      "set_alarm", [](uint64_t tick, uint64_t snooze, double seconds) { alarm.set(tick, snooze, seconds); },
+      "tick"_a = 0, "snooze"_a = 0, "seconds"_a = 0);
+  module.def("set_band", [](int device, size_t fall, size_t rise) { alarm.set_band(device, fall, rise); });
   module.def("is_in_band", [](int device) { return alarm.is_in_band(device); });
   module.def("true_up", [] {
     for (Source* source : accounts::sources()) source->true_up();
   });
   module.def("survey", survey_all);
-  module.def("is_steady", is_steady);
+  module.def("is_steady", accounts::is_steady);
   module.def("held_by", held_by);
 
   module.def("forget_lifetimes", [] {

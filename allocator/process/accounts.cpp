@@ -110,6 +110,13 @@ std::shared_ptr<const Survey> recent_survey(Source& source) {
   return kept != nullptr ? kept : survey(source);
 }
 
+bool is_steady() {
+  const auto grows = [](const Leak& leak) { return leak.confidence != Confidence::kCache; };
+  return least_suspect == kUnlimited && std::ranges::none_of(sources(), [&](Source* source) {
+    return std::ranges::any_of(recent_survey(*source)->leaks, grows);
+  });
+}
+
 Held held_by(Source& source, const std::string& pattern) {
   const auto covers = [&](const std::string& owner) {
     return pattern == owner || fnmatch(pattern.c_str(), owner.c_str(), FNM_NOESCAPE) == 0 ||
@@ -129,8 +136,6 @@ void sample_suspects_from(size_t bytes) {
   least_suspect = bytes;
   least_sited = std::min(minus_or_zero(bytes, kAlignment), least_large.load());  // A block is rounded up.
 }
-
-bool samples_suspects() { return least_suspect != kUnlimited; }
 
 void on_growth(Source& source, size_t bytes, const char* node) noexcept {
   constexpr size_t kShareThatMatters = 128;

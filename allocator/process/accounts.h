@@ -51,6 +51,8 @@ std::shared_ptr<const Survey> survey(Source& source, std::optional<Moment> since
 // A survey takes time for each live block. So where there are many, this gives the last one until the program
 // has done enough to pay for another, or holds much more.
 std::shared_ptr<const Survey> recent_survey(Source& source);
+// Whether a survey would find no growth, and change no sampling.
+bool is_steady();
 
 struct Held {
   size_t bytes = 0;
@@ -73,7 +75,6 @@ extern std::atomic<SiteReader*> site_reader;
 // when memory runs out, and for those as large as a suspect's whose site is not yet known.
 extern std::atomic<size_t> least_sited;
 void sample_suspects_from(size_t bytes);
-bool samples_suspects();
 
 // After a miss. On some devices it also notes the site, to learn which line put memory on the wrong one.
 void on_growth(Source& source, size_t bytes, const char* node) noexcept;

@@ -268,7 +268,7 @@ def test_kept_tensors_from_workers_are_found_by_their_descriptors():
 
 @pytest.mark.gpu(mib=4096)
 def test_steady_growth_outside_the_allocator_is_warned_of_and_a_jump_is_not(monkeypatch):
-    monkeypatch.setattr(outside, "_INTERVAL", 0)
+    monkeypatch.setattr(outside, "INTERVAL", 0)
     model = nn.Linear(8, 8).cuda()
 
     def steps(sizes):

@@ -223,7 +223,7 @@ Explanations& explanations() {
 
 constinit thread_local size_t refused_bytes = 0;
 
-[[gnu::noinline]] void on_rare_trace(const native::TraceEntry& entry) {
+[[gnu::noinline]] void on_rare_trace(const native::TraceEntry& entry) noexcept {
   ObservedDevice* const device = observed(entry.device_);
   if (device == nullptr) return;  // in a forked child
   switch (entry.action_) {
@@ -242,16 +242,16 @@ constinit thread_local size_t refused_bytes = 0;
   }
 }
 
+[[gnu::noinline, gnu::flatten]] void on_allocate(ObservedDevice& device, Address block, size_t bytes) noexcept {
+  succeeds([&] { device.note(block, bytes, label_for(bytes, find_cublas_caller(bytes))); });
+}
+
 // So much of PyTorch runs between two events that each line of code here is a miss in the caches.
-[[gnu::flatten]] void on_trace(ObservedDevice& device, const native::TraceEntry& entry) noexcept {
+void on_trace(ObservedDevice& device, const native::TraceEntry& entry) noexcept {
   if (entry.action_ == native::TraceEntry::FREE_COMPLETED) return;
   if (entry.action_ == native::TraceEntry::FREE_REQUESTED) return device.note(Address{entry.addr_}, 0, {});
-  succeeds([&] {
-    if (entry.action_ != native::TraceEntry::ALLOC) [[unlikely]] {
-      return on_rare_trace(entry);
-    }
-    device.note(Address{entry.addr_}, entry.size_, label_for(entry.size_, find_cublas_caller(entry.size_)));
-  });
+  if (entry.action_ == native::TraceEntry::ALLOC) return on_allocate(device, Address{entry.addr_}, entry.size_);
+  on_rare_trace(entry);
 }
 
 // PyTorch has released its lock, and is about to throw.

@@ -34,7 +34,7 @@ ForwardLogs& forward_logs() {
   return (held = forward_logs().find(thread)).get();
 }
 
-[[gnu::noinline]] Label backward_label(const torch::autograd::Node& node) {
+const Label& backward_label(const torch::autograd::Node& node) {
   struct Last {
     uint64_t thread = 0;
     const ForwardLog* log = nullptr;
@@ -71,34 +71,35 @@ bool is_in_closure() {
   return node ? backward_label(*node) : inside;
 }
 
-[[gnu::noinline]] SiteId read_site() noexcept {
-  SiteId site = SiteId::kUnknown;
+[[gnu::noinline, gnu::flatten]] Label label_outside_forward() {
+  if (label_stack::innermost.phase == Phase::kOptimizer) return label_in_optimizer(label_stack::current());
+  const auto node = torch::autograd::get_current_node();
+  return node ? backward_label(*node) : label_stack::innermost;
+}
+
+[[gnu::noinline]] Label label_with_origin(const void* caller) {
+  if (is_in_cublas_set_up(caller)) return {.owner = OwnerId::kCublas, .may_grow = true, .kind = Kind::kWorkspaces};
+  Label label = current_label();
   if (accounts::SiteReader* reader = accounts::site_reader)
-    succeeds([&] { site = reader->read(running_node()); });
-  return site;
+    succeeds([&] { label.site = reader->read(running_node()); });
+  return label;
 }
 
 }  // namespace
 
+// The usual paths of these two change no field, or the compiler would take the label apart bit by bit.
 Label current_label() {
   if (!tagging.load(std::memory_order_relaxed)) return {};
-  const Label inside = label_stack::current();
   // What runs inside a backward pass, a recomputed module or an optimizer in a hook, owns its own memory.
-  if (inside.phase == Phase::kForward) return inside;
-  if (inside.phase == Phase::kOptimizer) return label_in_optimizer(inside);
-  const auto node = torch::autograd::get_current_node();
-  return node ? backward_label(*node) : inside;
+  const Label& inside = label_stack::innermost;
+  return inside.phase == Phase::kForward ? inside : label_outside_forward();
 }
 
 Label label_for(size_t bytes, const void* caller) {
-  if (is_in_cublas_set_up(caller)) [[unlikely]] {
-    return {.owner = OwnerId::kCublas, .may_grow = true, .kind = Kind::kWorkspaces};
+  if (is_in_cublas_set_up(caller) || bytes >= accounts::least_sited.load(std::memory_order_relaxed)) [[unlikely]] {
+    return label_with_origin(caller);
   }
-  Label label = current_label();
-  if (bytes >= accounts::least_sited.load(std::memory_order_relaxed)) [[unlikely]] {
-    label.site = read_site();
-  }
-  return label;
+  return current_label();
 }
 
 void set_tagging(bool on) { tagging = on; }

@@ -42,8 +42,8 @@ inline bool is_in_cublas_set_up(const void* code) {
 // For an observer, which is not told who asked. It looks only for the sizes that PyTorch has as defaults or
 // advises, since asking PyTorch would fix the size before the program has set it.
 inline const void* find_cublas_caller(size_t bytes) {
-  constexpr std::array kSizes{128 * kKiB, kMiB, 8 * kMiB, 8 * kMiB + 128 * kKiB, 32 * kMiB};
-  return std::ranges::find(kSizes, bytes) != kSizes.end() ? caller_of_original_allocator() : nullptr;
+  const auto is_among = [&](auto... sizes) { return ((bytes == sizes) + ...) != 0; };  // with no branch
+  return is_among(128 * kKiB, kMiB, 8 * kMiB, 8 * kMiB + 128 * kKiB, 32 * kMiB) ? caller_of_original_allocator() : nullptr;
 }
 
 // A convolution tries algorithms until one's workspace can be had, and keeps that one. Its tensors come

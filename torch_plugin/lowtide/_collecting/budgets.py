@@ -27,7 +27,7 @@ def budget(pattern: str, size: int | str | None) -> None:
         by_pattern.pop(pattern, None)
     else:
         by_pattern[pattern] = _Budget(parse_size(size, "A budget's size"))
-        core.set_alarm(0)
+        core.set_alarm()
 
 
 def newly_exceeded() -> list[str]:

@@ -12,7 +12,7 @@ _waiting: collections.deque[Warning] = collections.deque()
 
 def add(notice: Warning) -> None:
     _waiting.append(notice)
-    core.set_alarm(0)
+    core.set_alarm()
 
 
 def give() -> None:

@@ -9,7 +9,7 @@ from lowtide._collecting import notices
 from lowtide._native import core
 from lowtide._types.record import Finding
 
-_INTERVAL = 0.25  # seconds; asking the driver can take milliseconds
+INTERVAL = 0.25  # seconds; asking the driver can take milliseconds
 _PARTS = 9  # that must each add some. Loading a library's kernels, or making a process group, is one.
 _LEAST_GAIN = 256 << 20
 
@@ -34,7 +34,7 @@ def sample(step: int) -> None:
     global _next_sample
     if time.monotonic() < _next_sample:
         return
-    _next_sample = time.monotonic() + _INTERVAL
+    _next_sample = time.monotonic() + INTERVAL
     for each in core.used_devices():
         card, series = core.card(each.device), _by_device.get(each.device) or Series()
         # Shown steps may fall, as when an evaluation's calls stop counting.

@@ -52,7 +52,7 @@ def on_spill() -> None:
     """Soon after each. Within a pass the warning waits for its end, when the cost is known."""
     global are_watched
     are_watched = True
-    core.set_alarm(0)
+    core.set_alarm()
     for counters in core.used_devices():
         if counters.device in _watches and _watches[counters.device].paged_steps:
             continue  # What moves between the steps of such a job is no news.

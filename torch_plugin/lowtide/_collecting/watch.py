@@ -42,12 +42,13 @@ def on_iteration() -> None:
         return
     try:
         with _lock:
-            clock = core.read_clock()
+            tick = sum((clock := core.read_clock()).moment)
             spills.review(clock.step)
             messages = budgets.newly_exceeded()
-            if sum(clock.moment) >= _next_review and not survey.is_in_a_test:
-                messages += _review(clock.step, sum(clock.moment))
-            core.set_alarm(0 if budgets.by_pattern or spills.are_watched else _next_review)
+            if tick >= _next_review and not survey.is_in_a_test:
+                messages += _review(clock.step, tick)
+            if not (budgets.by_pattern or spills.are_watched):
+                core.set_alarm(_next_review, _period(tick), 0 if _had_suspects else outside.INTERVAL)
     except Exception as error:
         return switch.on_fault(error)
     for message in messages:
@@ -55,16 +56,20 @@ def on_iteration() -> None:
     notices.give()
 
 
+def _period(tick: int) -> int:
+    """Short at first, when a fast leak may fill the card in a few dozen steps."""
+    return 4 if tick < 256 or _had_suspects else 16
+
+
 def _review(step: int, tick: int) -> list[str]:
     global _next_review, _had_suspects, standing
     is_steady = not _had_suspects and core.is_steady()
     suspects = [] if is_steady else survey.take(may_be_old=True).growth
-    # Often at first, when a fast leak may fill the card in a few dozen steps.
-    _next_review = tick + (4 if tick < 256 or suspects else 16)
+    _had_suspects = bool(suspects)
+    _next_review = tick + _period(tick)
     outside.sample(step)
     if is_steady:
         return []
-    _had_suspects = bool(suspects)
     evidence.keep_only(suspects)
     by_device = collections.defaultdict(list)
     for suspect in suspects:

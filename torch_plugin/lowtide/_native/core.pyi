@@ -88,8 +88,8 @@ def open_shared(device: int, peers: list[int], handle: bytes, /) -> SharedMemory
 # accounts.cpp
 
 def used_devices() -> list[Counters]: ...
-def set_alarm(tick: int, /) -> None:
-    """`on_iteration` is not called until the clock's steps and calls add up to this, or a band is left."""
+def set_alarm(tick: int = 0, snooze: int = 0, seconds: float = 0) -> None:
+    """For `on_iteration`: see alarm.h. With no arguments, it rings at each iteration."""
 
 def is_in_band(device: int, /) -> bool: ...
 def set_band(device: int, fall: int, rise: int, /) -> None:
