@@ -171,7 +171,7 @@ class ObservedDevice final : public Source {
   uint64_t events_ = 0;
   size_t handled_ = 0;
   std::atomic<size_t> noted_{0};
-  std::array<Event, 512> backlog_;
+  std::array<Event, 4096> backlog_;
   driver::Gpu gpu_;
   FlatMap<Address, Known> blocks_;
   std::optional<std::unordered_set<Address>> freed_while_seeding_{std::in_place};
