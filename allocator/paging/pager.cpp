@@ -48,7 +48,7 @@ void Pager::begin_pass(uint64_t model, size_t elements, bool has_gradients) {
   if (!may_not_fit && !demand_.wants_pattern() && passes_ > wary_until_ && !has_pages_to_fetch())
     return stop_watching();
   watch();
-  knows_what_runs_ = true;
+  note_between_operators();
   demand_.record_pass();
   measure_card();
   if (demand_.has_pattern() && demand_.least_peak() > capacity_) start_paging();
@@ -98,12 +98,18 @@ void Pager::on_free(const Block* block) noexcept {
 void Pager::watch() {
   if (std::exchange(is_watching_, true)) return;
   program_.set_watched(memory_.gpu.ordinal(), true);
-  operators_at_watch_ = operators_at_shortage_ = operators_;
-  watched_from_ = others_until_ = memory_.fences.now();
+  operators_at_shortage_ = operators_;
   std::erase_if(last_streams_, [](const auto& last) { return last.first != std::this_thread::get_id(); });
   for (const auto& [block, page] : mover_.pages()) {
     if (page->storage != nullptr && !page->is_exposed) page->storage->watch();
   }
+}
+
+// Only now have all unseen operators launched their kernels, so only a later fence covers those.
+void Pager::note_between_operators() {
+  if (knows_what_runs_ || program_.has_unseen_operator()) return;
+  knows_what_runs_ = true;
+  watched_from_ = others_until_ = memory_.fences.now();
 }
 
 // The program has ordered none of its streams after a move, so they are watched until the last has ended.

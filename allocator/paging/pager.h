@@ -80,6 +80,7 @@ class Pager {
 
   // pager.cpp
   void watch() LOWTIDE_REQUIRES(mutex_);
+  void note_between_operators() LOWTIDE_REQUIRES(mutex_);
   bool have_moves_ended() LOWTIDE_REQUIRES(mutex_);
   void stop_watching() LOWTIDE_REQUIRES(mutex_);
   void measure_card() LOWTIDE_REQUIRES(mutex_);
@@ -142,7 +143,6 @@ class Pager {
   Epoch others_until_ = Epoch::kNeverUsed;  // work since then has all been on one stream
   Epoch moved_in_ = Epoch::kNeverUsed;      // when a stream was last given a copy to wait for
   uint64_t operators_ = 0;
-  uint64_t operators_at_watch_ = 0;
   uint64_t operators_at_shortage_ = 0;
   uint64_t passes_ = 0;
   uint64_t wary_until_ = 0;  // a pass

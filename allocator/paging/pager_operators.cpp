@@ -7,8 +7,6 @@ using Access = Operand::Access;
 
 // Code that has taken an address may prepare a few more operands before it launches its kernel.
 constexpr uint64_t kOperatorsBeforeLaunch = 16;
-// No operator runs this many others while it has an address in hand.
-constexpr uint64_t kMostNested = 64;
 // Where no pass ends it, a watch ends after so many operators with room to spare.
 constexpr uint64_t kQuietOperators = uint64_t{1} << 14;
 
@@ -54,7 +52,7 @@ void Pager::end_holds(Holds& holds) noexcept {
 
 void Pager::count_operator(const Operator& op, bool has_operands) {
   ++operators_;
-  knows_what_runs_ |= op.is_surely_outermost || operators_ > operators_at_watch_ + kMostNested;
+  if (op.is_surely_outermost) note_between_operators();
   if (op.phase != Operator::Phase::kBackward)
     order_.on_operator(op.phase == Operator::Phase::kRecorded, op.node);
   if (live() > capacity_ && capacity_ != 0) demand_.on_shortage();
@@ -163,7 +161,7 @@ void Pager::note_outputs(const Operator& op, std::span<const Operand> outputs, H
 void Pager::begin_node(std::optional<int64_t> number, bool is_opaque, StreamHandle stream, Holds& holds) {
   const Lock lock(mutex_);
   if (!is_watching_) return;
-  knows_what_runs_ = true;
+  note_between_operators();
   if (number) order_.on_node(*number);
   if (!is_opaque) return;
   for (const auto& [block, page] : mover_.pages()) {
@@ -221,7 +219,7 @@ bool Pager::expose(Address block, StreamHandle stream) {
   const PageRef page = page_at(block);
   if (page == nullptr) return false;
   // This is its last chance to come home, and a neighbour may have left since the pass began.
-  if (will_return(*page)) note_stream(stream), measure_card();
+  if (will_return(*page)) succeeds([&]() LOWTIDE_UNCHECKED { note_stream(stream), measure_card(); });
   use(*page, Access::kExpose, stream, 0);
   return hands_over_move(*page);
 }

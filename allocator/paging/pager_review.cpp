@@ -17,7 +17,8 @@ void Pager::review() {
   if (!knows_what_runs_ || memory_.captures.any_open() || program_.is_in_extension()) return;
   if (std::exchange(is_reviewing_, true)) return;
   const Finally afterwards([&] { is_reviewing_ = false; });
-  if (is_paging()) catch_up_with_unseen_work(/*waits=*/false), fence_early();
+  catch_up_with_unseen_work(/*waits=*/false);
+  if (is_paging()) fence_early();
   if (is_paging() && for_extensions_ != 0) make_room(for_extensions_, std::nullopt, Need::kNow);
   const Survey all = survey();
   const Outlook ahead = outlook(all.tensors);

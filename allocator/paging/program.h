@@ -37,6 +37,8 @@ class Program {
   virtual std::unique_ptr<Storage> storage_of(const void* tensor) = 0;
   // Whether another library's native code is under way on this thread, and may have taken addresses unseen.
   virtual bool is_in_extension() const = 0;
+  // Whether another thread may be in an operator that began before the watch did.
+  virtual bool has_unseen_operator() const = 0;
   // While any pager wants them, it is told of operators.
   virtual void set_watched(int device, bool is_watched) noexcept = 0;
 

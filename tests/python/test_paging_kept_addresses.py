@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_map
 
 import host_kernels
 from host_kernels import Place, launch
+from meter import Meter
 from paging import assert_as_with_room, digest, is_parked, is_short, occupy, paged, small_card, start
 from paging_job import (
     CARD,
@@ -158,6 +159,19 @@ def test_weights_can_be_shared_as_soon_as_a_neighbour_has_left():
     assert not any(is_parked(each.weight) for each in job.layers)
 
 
+def test_an_address_is_kept_though_the_driver_fails_as_it_is_taken():
+    def program():
+        (job := Job()).park()
+        if is_short():
+            Meter().fail("cuMemGetInfo", 999)
+        kept = Place.of(job.weight, job.weight.data_ptr())
+        pass_time(), job.score(), squeeze()
+        launch(torch.Tensor.sqrt_, kept)
+        yield job.score()
+
+    assert_as_with_room(program)
+
+
 @pytest.mark.parametrize("captures_while_paging", [False, True])
 def test_a_graph_keeps_what_it_captured(captures_while_paging):
     def program():
@@ -190,6 +204,8 @@ def test_a_fetch_waits_for_the_last_replay_of_a_graph_that_has_gone():
         for _ in range(4):
             other.model(other.input), pass_time()
         stream.synchronize()
+        [other.step() for _ in range(40)]
+        assert not any(is_parked(each.weight) for each in job.layers)
         yield job.weights()
 
     assert_as_with_room(program)

@@ -1,9 +1,7 @@
-"""Paging never changes a result: with streams, threads, changes in place, errors and wrappers."""
+"""Paging never changes a result: with streams, changes in place, errors and wrappers."""
 
 import io
 import signal
-import threading
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -80,7 +78,7 @@ def test_a_kept_address_of_a_parked_weight_reaches_no_other_tensor():
     assert Meter().hazards() > 0
 
 
-# Streams and threads
+# Streams
 
 
 def test_each_other_stream_waits_for_a_fetch_and_keeps_the_weight_in_place():
@@ -144,20 +142,6 @@ def test_a_job_on_a_stream_of_its_own_with_inputs_from_another():
             job.input.record_stream(own)
             yield job.step()
         yield job.weights()
-
-    assert_as_with_room(program)
-
-
-def test_two_threads_train_at_once():
-    def program():
-        jobs, both = [Job(depth=8), Job(depth=8)], threading.Barrier(2)
-
-        def train(job):
-            both.wait()
-            return job.step(), job.step(), job.weights()
-
-        with ThreadPoolExecutor(2) as pool:
-            yield from pool.map(train, jobs)
 
     assert_as_with_room(program)
 

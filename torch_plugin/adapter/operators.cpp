@@ -10,6 +10,7 @@
 #include "adapter/schemas.h"
 #include "adapter/storages.h"
 #include "adapter/tagging.h"
+#include "adapter/threads.h"
 #include "adapter/torch_versions.h"
 #include LOWTIDE_AUTOGRAD_NODE_HEADER
 
@@ -97,11 +98,6 @@ Operator::Phase phase_of(std::span<const c10::IValue> inputs) {
   return is_recorded ? Operator::Phase::kRecorded : Operator::Phase::kPlain;
 }
 
-// Inside a kernel, autograd is switched off.
-bool is_outside_any_kernel() {
-  return !c10::impl::tls_is_dispatch_key_excluded(c10::DispatchKey::AutogradFunctionality);
-}
-
 void claim_gradients(Pager& pager, std::span<const Operand> gradients) {
   for (const Operand& each : gradients) pager.claim(each, Role::kGradient);
 }
@@ -121,6 +117,7 @@ void begin_node(const at::RecordFunction& function, Running& running) {
   const auto number = has_number ? std::optional(static_cast<int64_t>(node->sequence_nr())) : std::nullopt;
   const bool is_opaque = node && !running.accumulates &&
                          std::string_view(running_node()).find("generated") == std::string_view::npos;
+  KnownThread::own().note_start();
   for_each_watcher([&](int device, Pager& pager) {
     pager.begin_node(number, is_opaque, stream_on(device), running.holds[device]);
     if (running.accumulates) claim_gradients(pager, operands_on(device, function.inputs()));
@@ -139,10 +136,11 @@ void begin_operator(const at::RecordFunction& function, const Schema schema, Run
   if (running.is_foreign) ++under.foreign_operators;
   if (running.sort == Sort::kOutermost) under.op = &running;
   if (running.sort == Sort::kScope) running.outer = std::exchange(under.scope, &running);
+  const bool is_surely_outermost = outermost == nullptr && KnownThread::own().note_start();
   for_each_watcher([&](int device, Pager& pager) {
     std::vector<Operand> inputs = operands_on(device, function.inputs(), schema);
     const Operator op{stream_on(device), running.phase, static_cast<int64_t>(at::sequence_number::peek()),
-                      outermost != nullptr, is_outside_any_kernel()};
+                      outermost != nullptr, is_surely_outermost};
     // What an inner operator has touched is held until the outermost ends, which may have its address.
     if (outermost == nullptr || !inputs.empty())
       pager.begin_operator(op, inputs, (outermost != nullptr ? *outermost : running).holds[device]);
@@ -212,6 +210,7 @@ class PagedProgram final : public Program {
   }
 
   bool is_in_extension() const override { return has_extension_on_stack(); }
+  bool has_unseen_operator() const override { return KnownThread::may_another_be_in_unseen_operator(); }
 
   void set_watched(int device, bool is_watched) noexcept override {
     const std::lock_guard lock(mutex_);
@@ -227,6 +226,7 @@ class PagedProgram final : public Program {
       }
       devices != 0 ? at::reenableCallback(callback_) : at::disableCallback(callback_);
     });
+    if (is_watched) KnownThread::begin_watch();
   }
 
  private:
