@@ -190,6 +190,11 @@ void lowtide_restore_counts(int young, int middle) {
 
 static PyGC_Head aside;
 
+static PyGC_Head* ring(PyGC_Head* head) {
+  if (head->_gc_next == 0) head->_gc_next = head->_gc_prev = (uintptr_t)head;
+  return head;
+}
+
 // Puts the ring's objects before those of `to`, as the older.
 static void move_ring(PyGC_Head* from, PyGC_Head* to) {
   PyGC_Head *first = _PyGCHead_NEXT(from), *last = _PyGCHead_PREV(from), *next = _PyGCHead_NEXT(to);
@@ -201,13 +206,24 @@ static void move_ring(PyGC_Head* from, PyGC_Head* to) {
   from->_gc_next = from->_gc_prev = (uintptr_t)from;
 }
 
-void lowtide_set_young_objects_aside(void) {
-  if (aside._gc_next == 0) aside._gc_next = aside._gc_prev = (uintptr_t)&aside;
-  move_ring(&generations[0].head, &aside);
+void lowtide_set_young_objects_aside(void) { move_ring(&generations[0].head, ring(&aside)); }
+
+void lowtide_bring_young_objects_back(void) { move_ring(ring(&aside), &generations[0].head); }
+
+static struct gc_generation hidden[NUM_GENERATIONS];
+
+void lowtide_hide_heap(void) {
+  for (int age = 0; age < NUM_GENERATIONS; ++age) {
+    move_ring(&generations[age].head, ring(&hidden[age].head));
+    hidden[age].count = generations[age].count;
+  }
 }
 
-void lowtide_bring_young_objects_back(void) {
-  if (aside._gc_next != 0) move_ring(&aside, &generations[0].head);
+void lowtide_show_heap(void) {
+  for (int age = 0; age < NUM_GENERATIONS; ++age) {
+    move_ring(ring(&hidden[age].head), &generations[age].head);
+    generations[age].count = age > 0 ? hidden[age].count : generations[0].threshold / 2;
+  }
 }
 
 size_t lowtide_count_young_objects(size_t most) {
@@ -242,6 +258,8 @@ void lowtide_resume_collections(int count) {}
 void lowtide_restore_counts(int young, int middle) {}
 void lowtide_set_young_objects_aside(void) {}
 void lowtide_bring_young_objects_back(void) {}
+void lowtide_hide_heap(void) {}
+void lowtide_show_heap(void) {}
 size_t lowtide_count_young_objects(size_t most) { return most; }
 void lowtide_visit_newest_objects(int (*visit)(PyObject* object, void* context), void* context) {}
 #endif

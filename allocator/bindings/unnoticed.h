@@ -115,6 +115,16 @@ inline auto without_collections(int objects, const auto& call) {
   return result;
 }
 
+inline thread_local bool never_collects = false;
+
+// For `gc.callbacks`. Once the allowance is used up, Python collects on whichever thread makes one object too
+// many. On Lowtide's it is shown nothing.
+inline PyObject* around_collection(PyObject* /*module*/, PyObject* const* arguments, Py_ssize_t count) {
+  if (never_collects && count > 0)
+    PyUnicode_CompareWithASCIIString(arguments[0], "start") == 0 ? lowtide_hide_heap() : lowtide_show_heap();
+  Py_RETURN_NONE;
+}
+
 inline void wait_as_asked(PyObject* asked) {
   const auto [descriptors, seconds] =
       py::reinterpret_steal<py::object>(asked).cast<std::pair<std::vector<int>, double>>();
@@ -128,8 +138,12 @@ inline void wait_as_asked(PyObject* asked) {
 // A real thread, whatever gevent has patched. `threading` does not list it, and it takes no signal. `body`
 // yields descriptors and seconds to wait for, so that a dump of all stacks finds no frame of it meanwhile.
 inline void start_thread(const py::iterator& generator) {
+  const py::object callback = py::module_::import("lowtide._native.core").attr("around_collection");
+  const py::list callbacks = py::module_::import("gc").attr("callbacks");
+  if (!callbacks.contains(callback)) callbacks.attr("append")(callback);
   start_background_thread([body = generator.inc_ref().ptr()] {
     const PyGILState_STATE state = PyGILState_Ensure();
+    never_collects = true;
     constexpr int kObjectsInATurn = 1024;  // Any more would let a busy program's garbage pile up.
     while (PyObject* asked = without_collections(kObjectsInATurn, [&] { return PyIter_Next(body); }))
       wait_as_asked(asked);

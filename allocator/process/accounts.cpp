@@ -113,8 +113,8 @@ std::shared_ptr<const Survey> recent_survey(Source& source) {
 bool is_steady() {
   const auto grows = [](const Leak& leak) { return leak.confidence != Confidence::kCache; };
   return least_suspect == kUnlimited && std::ranges::none_of(sources(), [&](Source* source) {
-    return std::ranges::any_of(recent_survey(*source)->leaks, grows);
-  });
+           return std::ranges::any_of(recent_survey(*source)->leaks, grows);
+         });
 }
 
 Held held_by(Source& source, const std::string& pattern) {

@@ -257,10 +257,11 @@ TEST_F(LedgerTest, KeepsABoundedNumberOfPassesAndAlwaysTheHighest) {
 
 TEST_F(LedgerTest, CallsCountInALongEvaluationAndUntilTheNextStep) {
   run(50, [](int) {});
-  for (int call = 0; call < 100; ++call) {
+  for (int calls = 0; calls < 100; ++calls) {
     clock.on_call();
+    call({.model = kSome.owner});
     keep(kMiB);
-    EXPECT_EQ(clock.read().number(), call < 32 ? 50 : 50 + call);
+    EXPECT_EQ(clock.read().number(), calls < 32 ? 50 : 50 + calls);
   }
   ASSERT_EQ(leaks().size(), 1);
   EXPECT_EQ(leaks()[0].first_step, 51);

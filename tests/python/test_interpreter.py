@@ -216,3 +216,29 @@ def test_a_turn_of_lowtides_thread_starts_no_collection_and_leaves_no_frame():
     assert seen[0] not in {*sys._current_frames(), *threads}
     os.eventfd_write(wake, 1)
     assert done.wait(30)
+
+
+@pytest.mark.parametrize("generation", range(3))
+def test_no_finaliser_runs_on_a_thread_of_lowtides(generation):
+    class Cycle:
+        def __init__(self):
+            self.itself = self
+
+        def __del__(self):
+            threads.append(threading.get_ident())
+
+    def body():
+        may_begin.wait()
+        kept = [[] for _ in range(400_000)]  # enough for a collection of each generation
+        has_ended.set()
+        yield from kept[:0]
+
+    threads, may_begin, has_ended = [], threading.Event(), threading.Event()
+    core.start_thread(body())
+    cycle = Cycle()
+    if generation:
+        gc.collect(generation - 1)
+    del cycle
+    may_begin.set(), has_ended.wait()
+    gc.collect()
+    assert threads == [threading.get_ident()]

@@ -242,7 +242,8 @@ constinit thread_local size_t refused_bytes = 0;
   }
 }
 
-[[gnu::noinline, gnu::flatten]] void on_allocate(ObservedDevice& device, Address block, size_t bytes) noexcept {
+[[gnu::noinline, gnu::flatten]] void on_allocate(ObservedDevice& device, Address block,
+                                                 size_t bytes) noexcept {
   succeeds([&] { device.note(block, bytes, label_for(bytes, find_cublas_caller(bytes))); });
 }
 
@@ -250,7 +251,8 @@ constinit thread_local size_t refused_bytes = 0;
 void on_trace(ObservedDevice& device, const native::TraceEntry& entry) noexcept {
   if (entry.action_ == native::TraceEntry::FREE_COMPLETED) return;
   if (entry.action_ == native::TraceEntry::FREE_REQUESTED) return device.note(Address{entry.addr_}, 0, {});
-  if (entry.action_ == native::TraceEntry::ALLOC) return on_allocate(device, Address{entry.addr_}, entry.size_);
+  if (entry.action_ == native::TraceEntry::ALLOC)
+    return on_allocate(device, Address{entry.addr_}, entry.size_);
   on_rare_trace(entry);
 }
 

@@ -80,7 +80,8 @@ bool is_in_closure() {
 }
 
 [[gnu::noinline]] Label label_with_origin(const void* caller) {
-  if (is_in_cublas_set_up(caller)) return {.owner = OwnerId::kCublas, .may_grow = true, .kind = Kind::kWorkspaces};
+  if (is_in_cublas_set_up(caller))
+    return {.owner = OwnerId::kCublas, .may_grow = true, .kind = Kind::kWorkspaces};
   Label label = current_label();
   if (accounts::SiteReader* reader = accounts::site_reader)
     succeeds([&] { label.site = reader->read(running_node()); });
@@ -98,7 +99,8 @@ Label current_label() {
 }
 
 Label label_for(size_t bytes, const void* caller) {
-  if (is_in_cublas_set_up(caller) || bytes >= accounts::least_sited.load(std::memory_order_relaxed)) [[unlikely]] {
+  if (is_in_cublas_set_up(caller) || bytes >= accounts::least_sited.load(std::memory_order_relaxed))
+      [[unlikely]] {
     return label_with_origin(caller);
   }
   return current_label();

@@ -43,7 +43,9 @@ inline bool is_in_cublas_set_up(const void* code) {
 // advises, since asking PyTorch would fix the size before the program has set it.
 inline const void* find_cublas_caller(size_t bytes) {
   const auto is_among = [&](auto... sizes) { return ((bytes == sizes) + ...) != 0; };  // with no branch
-  return is_among(128 * kKiB, kMiB, 8 * kMiB, 8 * kMiB + 128 * kKiB, 32 * kMiB) ? caller_of_original_allocator() : nullptr;
+  return is_among(128 * kKiB, kMiB, 8 * kMiB, 8 * kMiB + 128 * kKiB, 32 * kMiB)
+             ? caller_of_original_allocator()
+             : nullptr;
 }
 
 // A convolution tries algorithms until one's workspace can be had, and keeps that one. Its tensors come

@@ -31,7 +31,7 @@ def with_holders(suspects: Sequence[Growth], since: survey.Moment | None = None)
     `since` is the start of a user's test, which can wait for a thorough search.
     """
     if due := {suspect.account for suspect in suspects if _is_due(suspect)}:
-        from lowtide._collecting import holders  # It imports torch, and most jobs never need it.
+        from lowtide._collecting import holders  # It imports torch.
 
         fresh = [each for each in survey.take(since=since, with_caches=True).growth if each.account in due]
         groups = {suspect.account: suspect.addresses for suspect in fresh}

@@ -47,7 +47,7 @@ def holders() -> list[Held]:
 def _on(device: int) -> list[Held]:
     import torch
 
-    from lowtide._collecting import holders as search  # It imports torch, and most jobs never need it.
+    from lowtide._collecting import holders as search  # It imports torch.
     from lowtide._torch import internals
 
     blocks = core.largest_blocks(device, sys.maxsize)

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 
 from lowtide._base.text import format_bytes
+from lowtide._collecting.holders import census, looks
 from lowtide._torch import internals
 
 _MOST_TENSORS = 20_000
@@ -49,8 +50,6 @@ def _can_empty() -> bool:
 
 
 def _lost_to_rounding() -> int:
-    from lowtide._collecting.holders import census, looks  # Most jobs never need them.
-
     def look() -> dict[int, tuple[int, float]]:
         sample = census.thinned(census.take(torch.Tensor).instances, _MOST_TENSORS)
         on_host = (each for each in sample if internals.is_plain_on_host(each[0]))

@@ -4,6 +4,7 @@ import contextlib
 import os
 import resource
 
+from lowtide._recorder import inspection
 from lowtide._types.record import Finding
 
 _LEAST = 256  # Batches that wait their turn have some.
@@ -31,8 +32,6 @@ class Descriptors:
             return None
         if 2 * shared < count:
             return None
-        from lowtide._recorder import inspection  # Most jobs never need it.
-
         self._has_found = True
         text = (
             f"Rank {rank} has {count:,} descriptors open, of the {limit:,} that it may. {shared:,} are for "

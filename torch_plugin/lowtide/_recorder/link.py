@@ -7,17 +7,14 @@ import os
 import sys
 import threading
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 from lowtide._base import frames
 from lowtide._collecting import pinned
 from lowtide._native import core
 from lowtide._record import channel, identity, writer
 from lowtide._recorder import Launch
+from lowtide._recorder.inspection import Inspector
 from lowtide._types.messages import TO_A_RANK, Frame, Inspect, Message, Peer, Peers, Remark, Thread, Threads
-
-if TYPE_CHECKING:
-    from lowtide._recorder.inspection import Inspector
 
 _MOST_FRAMES = 100
 _PAUSE_MICROSECONDS = 25_000
@@ -26,7 +23,7 @@ _PAUSE_MICROSECONDS = 25_000
 class Link:
     def __init__(self, launch: Launch) -> None:
         self.peers: tuple[Peer, ...] = ()
-        self._inspector: Inspector | None = None
+        self._inspector = Inspector()
         self._channel: channel.Channel | None = None
         try:
             self._channel = channel.connect(launch.id)
@@ -51,7 +48,7 @@ class Link:
                 case Peers(peers=peers):
                     self.peers = peers
                 case Inspect(seconds=seconds):
-                    self.send(Remark("inspect", _excused(self._inspect, seconds)))
+                    self.send(Remark("inspect", _excused(self._inspector.explain, seconds)))
                 case Message("threads"):
                     known = {thread.ident: thread for thread in threading.enumerate()}
                     self.send(Threads("threads", core.alone(1, _other_threads, known)))
@@ -63,12 +60,6 @@ class Link:
         if not self._channel.is_open:
             self._channel = None
             _say_unwatched("has lost `lowtide run`")
-
-    def _inspect(self, seconds: float) -> str | None:
-        from lowtide._recorder.inspection import Inspector  # Most jobs never need it.
-
-        self._inspector = self._inspector or Inspector()
-        return self._inspector.explain(seconds)
 
 
 def _excused(look: Callable[..., str | None], *arguments: object) -> str | None:

@@ -9,8 +9,9 @@ from lowtide._analysis.oom_context import DOMINANT, LARGE
 from lowtide._base import frames
 from lowtide._base.errors import LeakWarning
 from lowtide._base.text import format_bytes
-from lowtide._collecting import notices, sites, watch
+from lowtide._collecting import holders, notices, sites, watch
 from lowtide._collecting.failures.allowance import Allowance
+from lowtide._collecting.holders import looks, tensors
 from lowtide._native import core
 from lowtide._types.snapshot import Counters, Failure
 
@@ -24,8 +25,6 @@ _in_vain = Allowance()
 
 def collect(failure: Failure) -> bool:
     """Whether that freed memory on the device."""
-    from lowtide._collecting.holders import looks  # Most jobs never need it.
-
     device, live = failure.device, failure.card.live
     looks.wait_for_others()
     if live - _live(device) < failure.requested:  # Otherwise other threads have let go meanwhile.
@@ -57,8 +56,6 @@ def _make_room(counters: Counters) -> None:
 
 
 def _collect(device: int, wanted: int, state: str) -> None:
-    from lowtide._collecting import holders
-
     holder = None
     with _in_vain.spending() as may_look:
         if may_look and not watch.has_named_cycles and (holder := holders.of_garbage()) is None:
@@ -81,7 +78,6 @@ def _collect(device: int, wanted: int, state: str) -> None:
 
 def _free_dead(looks_far: bool) -> None:
     """A finaliser may need its own thread, or a lock that the failing one holds, so its object stays."""
-    from lowtide._collecting.holders import looks, tensors
 
     def renew() -> list[object]:
         with_code, dead = core.map_heap((tensors.TENSOR,), set(), False).renew_dead(looks_far)

@@ -7,6 +7,8 @@ from typing import NamedTuple
 from lowtide._analysis.oom_context import OomContext
 from lowtide._base import loading
 from lowtide._collecting import outside, sites, spills
+from lowtide._collecting.failures import groups, setup
+from lowtide._collecting.holders import looks
 from lowtide._native import core
 from lowtide._tagging import parameters
 from lowtide._torch import checks
@@ -28,9 +30,6 @@ _last = _Look()
 
 
 def take(failure: Failure, is_close_look: bool) -> Snapshot:
-    from lowtide._collecting.failures import groups, setup  # Most jobs never need them.
-    from lowtide._collecting.holders import looks
-
     global _last
     device, is_tagged = failure.device, core.is_tagging()
     lines = [each[::2] for each in failure.stack]
