@@ -1,6 +1,6 @@
 // Tells the pager when Python hands out a tensor's address. It replaces the C function behind a built-in, so
 // names that were imported earlier are covered too.
-#include "bindings/intercept.h"
+#include "bindings/bindings.h"
 #include "process/paging.h"
 
 namespace lowtide::bindings {
@@ -131,8 +131,6 @@ void intercept_storage_address(py::handle method) {
   });
 }
 
-PyObject* around_thread(const Call& call) { return paging_adapter->note_this_thread(), call.call_through(); }
-
 }  // namespace
 
 void bind_addresses(py::module_& module) {
@@ -154,10 +152,6 @@ void bind_addresses(py::module_& module) {
     intercept_tensor_address<0>(tensor.attr("data_ptr"));
     intercept_tensor_address<1>(py::getattr(tensor, "const_data_ptr", py::none()));
     intercept_storage_address(storage.attr("data_ptr"));
-  });
-  module.def("notice_threads", [](py::handle body) {
-    paging_adapter->note_this_thread();
-    intercept<around_thread>(body);
   });
   module.def("keep_address", [](py::handle tensor_or_storage) {
     if (paging_adapter == nullptr) return;

@@ -105,9 +105,15 @@ void Pager::watch() {
   }
 }
 
+void Pager::on_unseen_operator() noexcept {
+  const Lock lock(mutex_);
+  knows_what_runs_ = false;
+  memory_.fences.set_sole_stream(std::nullopt);
+}
+
 // Only now have all unseen operators launched their kernels, so only a later fence covers those.
 void Pager::note_between_operators() {
-  if (knows_what_runs_ || program_.has_unseen_operator()) return;
+  if (knows_what_runs_ || unseen_operators != 0) return;
   knows_what_runs_ = true;
   watched_from_ = others_until_ = memory_.fences.now();
 }

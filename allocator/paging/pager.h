@@ -44,13 +44,17 @@ class Pager {
   bool is_on_host(Address block) const;
   PagingSummary summary() const;
 
-  // Those while it is.
-  void begin_operator(const Operator& op, std::span<const Operand> inputs, Holds& holds);
+  // Those while it is. This one says whether it still is.
+  bool begin_operator(const Operator& op, std::span<const Operand> inputs, Holds& holds);
   // Of one that only makes views, they are the views.
   void note_outputs(const Operator& op, std::span<const Operand> outputs, Holds* holds);
   // An opaque node, such as a custom function's, may use what it saved with no operator.
   void begin_node(std::optional<int64_t> number, bool is_opaque, StreamHandle stream, Holds& holds);
   void end_holds(Holds& holds) noexcept;
+
+  // Running operators that it was not told of. They may have any address, so nothing moves meanwhile.
+  std::atomic<size_t> unseen_operators{0};
+  void on_unseen_operator() noexcept;  // if one is counted while it watches
 
   // The device's calls, with the lock held. This one returns a hit, if parking has made one.
   Block* before_miss(const Request& request, const std::function<bool()>& may_page);

@@ -52,7 +52,7 @@ void Pager::end_holds(Holds& holds) noexcept {
 
 void Pager::count_operator(const Operator& op, bool has_operands) {
   ++operators_;
-  if (op.is_surely_outermost) note_between_operators();
+  note_between_operators();
   if (op.phase != Operator::Phase::kBackward)
     order_.on_operator(op.phase == Operator::Phase::kRecorded, op.node);
   if (live() > capacity_ && capacity_ != 0) demand_.on_shortage();
@@ -83,10 +83,10 @@ void Pager::count_operator(const Operator& op, bool has_operands) {
   if ((passes_ == 0 || demand_.is_over()) && !has_pages_to_fetch()) stop_watching();
 }
 
-void Pager::begin_operator(const Operator& op, std::span<const Operand> inputs, Holds& holds) {
+bool Pager::begin_operator(const Operator& op, std::span<const Operand> inputs, Holds& holds) {
   const Lock lock(mutex_);
   if (is_watching_ && !op.is_nested) count_operator(op, !inputs.empty());
-  if (!is_watching_) return;
+  if (!is_watching_) return false;
   note_stream(op.stream);
   // All are held before any is fetched, so that none makes room for another.
   struct Use {
@@ -107,6 +107,7 @@ void Pager::begin_operator(const Operator& op, std::span<const Operand> inputs, 
   }
   for (const auto& [page, access, is_first] : uses) use(*page, access, op.stream, is_first ? 1 : 0);
   if (!op.is_nested) review();
+  return true;
 }
 
 void Pager::use(Page& page, Access access, StreamHandle stream, size_t own_holds) {

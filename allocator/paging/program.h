@@ -37,9 +37,7 @@ class Program {
   virtual std::unique_ptr<Storage> storage_of(const void* tensor) = 0;
   // Whether another library's native code is under way on this thread, and may have taken addresses unseen.
   virtual bool is_in_extension() const = 0;
-  // Whether another thread may be in an operator that began before the watch did.
-  virtual bool has_unseen_operator() const = 0;
-  // While any pager wants them, it is told of operators.
+  // While a pager watches, it is told of operators. From the first call on, the others are counted for it.
   virtual void set_watched(int device, bool is_watched) noexcept = 0;
 
  protected:
@@ -66,8 +64,6 @@ struct Operator {
   Phase phase = Phase::kPlain;
   int64_t node = 0;  // the number that autograd's next node gets
   bool is_nested = false;
-  // No operator that began before the watch did can be running on this thread.
-  bool is_surely_outermost = false;
 };
 
 }  // namespace lowtide

@@ -45,7 +45,6 @@ class Adapter {
   virtual void* storage_of(const void* tensor_impl) const = 0;
   virtual void on_address_taken(void* storage, const void* tensor_impl, Taker taker) noexcept = 0;
   virtual Address peek_at_address(void* storage, const void* tensor_impl) const = 0;
-  virtual void note_this_thread() noexcept = 0;  // It may run operators.
 
   virtual void set_tagging(bool on) = 0;
   // Of this thread's label stack, so that the backward pass can be told whose work it undoes.

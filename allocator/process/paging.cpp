@@ -26,6 +26,7 @@ void start(Device& device) {
   device.page_for(*the_program);
   pagers.at(device.gpu().ordinal()) = device.pager();
   pager_limit = std::max(pager_limit.load(), device.gpu().ordinal() + 1);
+  the_program.load()->set_watched(device.gpu().ordinal(), false);
 }
 
 void forget_devices() { pager_limit = 0; }

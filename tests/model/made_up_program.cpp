@@ -40,10 +40,7 @@ MadeUpProgram::Tensor::~Tensor() { LOWTIDE_CHECK(device.free(address())); }
 MadeUpProgram::Running::Running(MadeUpProgram& program, Call call)
     : program_(program),
       call_(std::move(call)),
-      op_{.stream = call_.stream,
-          .phase = call_.phase,
-          .node = program.next_node_,
-          .is_surely_outermost = true},
+      op_{.stream = call_.stream, .phase = call_.phase, .node = program.next_node_},
       is_seen_(program.is_watched()) {
   if (op_.phase == Operator::Phase::kRecorded) ++program_.next_node_;
   std::vector<Operand> inputs;

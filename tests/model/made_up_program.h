@@ -90,7 +90,6 @@ class MadeUpProgram final : public Program {
 
   std::unique_ptr<Storage> storage_of(const void* tensor) override;
   bool is_in_extension() const override { return false; }
-  bool has_unseen_operator() const override { return false; }
   void set_watched(int /*device*/, bool is_watched) noexcept override { is_watched_ = is_watched; }
 
   Card& card_;

@@ -1,8 +1,9 @@
 """Paging never changes a result when several threads use the card."""
 
+import _thread
 import contextlib
 import threading
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from unittest import mock
 
 import pytest
@@ -20,28 +21,30 @@ pytestmark = small_card(CARD)
 def stalled(action):
     """Another thread runs it, and stops between taking its operator's addresses and launching the kernel."""
     has_addresses, may_launch, launch = threading.Event(), threading.Event(), host_kernels._touch
+    main, result = threading.get_ident(), Future()
 
     def wait_and_launch(*places):
-        if threading.current_thread() is not threading.main_thread():
+        if threading.get_ident() != main:
             has_addresses.set(), may_launch.wait()
         launch(*places)
 
-    with mock.patch.object(host_kernels, "_touch", wait_and_launch), ThreadPoolExecutor() as pool:
-        result = pool.submit(action)
+    with mock.patch.object(host_kernels, "_touch", wait_and_launch):
+        _thread.start_new_thread(lambda: result.set_result(bool(action().numel())), ())
         has_addresses.wait()
-        try:
-            yield
-        finally:
-            may_launch.set()
-        result.result()
+        yield
+        may_launch.set()
+        assert result.result(10)
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
-def test_nothing_moves_while_another_thread_is_in_an_operator_from_before_the_watch(mode):
+@pytest.mark.parametrize("action", [torch.Tensor.sqrt_, torch.sum])
+def test_nothing_moves_while_another_thread_is_in_an_operator_from_before_the_watch(mode, action):
     def program():
-        warm_up(job := Job())
-        job.model.zero_grad(), torch.cuda.empty_cache(), occupy(CARD - FREE)
-        with stalled(mode()(lambda: job.weight.sqrt_())):
+        with mode():
+            job = Job()
+            occupy(0), [job.score() for _ in range(4)]
+        torch.cuda.empty_cache(), occupy(CARD - FREE)
+        with stalled((torch.no_grad if action is torch.sum else mode)()(lambda: action(job.weight))):
             held = [block(2).fill_(0xFF) for _ in range(FREE // 2)]
             assert not is_parked(job.weight)
         del held
@@ -52,10 +55,26 @@ def test_nothing_moves_while_another_thread_is_in_an_operator_from_before_the_wa
     assert_as_with_room(program)
 
 
+def test_nothing_moves_while_such_an_operator_is_in_a_hook():
+    def pack(tensor):
+        squeeze(), pass_time(), squeeze()
+        return tensor
+
+    def program():
+        warm_up(job := Job())
+        job.model.zero_grad(), torch.cuda.empty_cache(), occupy(CARD - FREE)
+        with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
+            result = job.weight * job.input
+        assert not is_parked(job.weight)
+        yield digest(result), squeeze()
+
+    assert_as_with_room(program)
+
+
 def test_a_thread_that_only_waits_holds_nothing_up():
     def program():
         warm_up(job := Job())
-        threading.Thread(target=threading.Event().wait, daemon=True).start()
+        threading.Thread(target=torch.inference_mode()(threading.Event().wait), daemon=True).start()
         job.model.zero_grad(), torch.cuda.empty_cache(), occupy(CARD - FREE), squeeze()
         assert is_parked(job.weight) == is_short()
         yield job.score()

@@ -12,7 +12,6 @@
 #include "adapter/storages.h"
 #include "adapter/tagging.h"
 #include "adapter/tensors.h"
-#include "adapter/threads.h"
 
 // Declared here because its header pulls in most of ATen, which would treble the time of the first use.
 namespace torch::cuda::CUDAPluggableAllocator {
@@ -142,7 +141,6 @@ class TheAdapter final : public Adapter {
     if (it.device_type() != c10::kCUDA || block_of(it) == Address::kNull || !is_plain) return Address::kNull;
     return block_of(it) + (tensor != nullptr ? tensor->storage_offset() * tensor->itemsize() : 0);
   }
-  void note_this_thread() noexcept override { succeeds(KnownThread::own); }
 
   void set_tagging(bool on) override { adapter::set_tagging(on); }
   void on_label_change() noexcept override { log_label(); }

@@ -4,31 +4,19 @@
 #include <c10/core/GradMode.h>
 #include <c10/cuda/CUDAStream.h>
 
-#include <bit>
-
 #include "adapter/extensions.h"
 #include "adapter/schemas.h"
 #include "adapter/storages.h"
 #include "adapter/tagging.h"
-#include "adapter/threads.h"
 #include "adapter/torch_versions.h"
+#include "adapter/unseen.h"
 #include LOWTIDE_AUTOGRAD_NODE_HEADER
 
 namespace lowtide::adapter {
 namespace {
 
-std::atomic<uint64_t> watched_devices{0};
-
 StreamHandle stream_on(int device) {
   return c10::cuda::getCurrentCUDAStream(static_cast<c10::DeviceIndex>(device)).stream();
-}
-
-template <class Visit>
-void for_each_watcher(const Visit& visit) {
-  for (uint64_t devices = watched_devices; devices != 0; devices &= devices - 1) {
-    const int device = std::countr_zero(devices);
-    if (Pager* pager = paging::pager_of(device)) visit(device, *pager);
-  }
 }
 
 // An operator, a scope or a node that has begun and not ended.
@@ -117,14 +105,14 @@ void begin_node(const at::RecordFunction& function, Running& running) {
   const auto number = has_number ? std::optional(static_cast<int64_t>(node->sequence_nr())) : std::nullopt;
   const bool is_opaque = node && !running.accumulates &&
                          std::string_view(running_node()).find("generated") == std::string_view::npos;
-  KnownThread::own().note_start();
-  for_each_watcher([&](int device, Pager& pager) {
+  for_each_pager(watched_devices, [&](int device, Pager& pager) {
     pager.begin_node(number, is_opaque, stream_on(device), running.holds[device]);
     if (running.accumulates) claim_gradients(pager, operands_on(device, function.inputs()));
   });
 }
 
-void begin_operator(const at::RecordFunction& function, const Schema schema, Running& running) {
+// Returns the devices whose pagers hold its operands.
+uint64_t begin_operator(const at::RecordFunction& function, const Schema schema, Running& running) {
   using Sort = Running::Sort;
   Running* const outermost = under.op;
   running.sort = outermost != nullptr                  ? Sort::kNested
@@ -136,17 +124,20 @@ void begin_operator(const at::RecordFunction& function, const Schema schema, Run
   if (running.is_foreign) ++under.foreign_operators;
   if (running.sort == Sort::kOutermost) under.op = &running;
   if (running.sort == Sort::kScope) running.outer = std::exchange(under.scope, &running);
-  const bool is_surely_outermost = outermost == nullptr && KnownThread::own().note_start();
-  for_each_watcher([&](int device, Pager& pager) {
+  uint64_t told = 0;
+  for_each_pager(watched_devices, [&](int device, Pager& pager) {
     std::vector<Operand> inputs = operands_on(device, function.inputs(), schema);
     const Operator op{stream_on(device), running.phase, static_cast<int64_t>(at::sequence_number::peek()),
-                      outermost != nullptr, is_surely_outermost};
+                      outermost != nullptr};
     // What an inner operator has touched is held until the outermost ends, which may have its address.
-    if (outermost == nullptr || !inputs.empty())
-      pager.begin_operator(op, inputs, (outermost != nullptr ? *outermost : running).holds[device]);
+    if ((outermost != nullptr && inputs.empty()) ||
+        pager.begin_operator(op, inputs, (outermost != nullptr ? *outermost : running).holds[device])) {
+      told |= bit_of(device);
+    }
     std::erase_if(inputs, [](const Operand& each) { return each.access != Operand::Access::kWrite; });
     if (is_accumulating()) claim_gradients(pager, inputs);
   });
+  return told;
 }
 
 std::unique_ptr<at::ObserverContext> on_begin(const at::RecordFunction& function) {
@@ -156,7 +147,8 @@ std::unique_ptr<at::ObserverContext> on_begin(const at::RecordFunction& function
     if (function.scope() == at::RecordScope::BACKWARD_FUNCTION) return begin_node(function, *running);
     const Schema& schema = schema_of(function);
     const bool is_bare_scope = schema.sort == Schema::Sort::kScope && function.inputs().empty();
-    if (schema.sort != Schema::Sort::kView && !is_bare_scope) begin_operator(function, schema, *running);
+    const bool takes_nothing = schema.sort == Schema::Sort::kView || is_bare_scope;
+    unseen::of_thread.told = takes_nothing ? UINT64_MAX : begin_operator(function, schema, *running);
   });
   return running;
 }
@@ -166,7 +158,7 @@ void note_outputs(const at::RecordFunction& function, const Running& running) {
   // PyTorch's kernels make many views, and keep none.
   if (is_view && under.op != nullptr && under.foreign_operators == 0) return;
   const Operator op{.phase = running.phase};
-  for_each_watcher([&](int device, Pager& pager) {
+  for_each_pager(watched_devices, [&](int device, Pager& pager) {
     std::vector<Operand> outputs = operands_on(device, function.outputs());
     if (under.foreign_operators != 0) {
       for (Operand& each : outputs) each.access = Operand::Access::kTake;
@@ -199,7 +191,7 @@ void wait_for_moves(const c10::StorageImpl& storage) {
 
 // A hook may outlast the watch, and an operator would then pass for code that keeps the address.
 void on_write(c10::StorageImpl* storage) {
-  if ((watched_devices >> static_cast<unsigned char>(storage->device().index()) & 1) != 0)
+  if ((watched_devices & bit_of(static_cast<unsigned char>(storage->device().index()))) != 0)
     on_address_taken(*storage, nullptr);
 }
 
@@ -210,11 +202,11 @@ class PagedProgram final : public Program {
   }
 
   bool is_in_extension() const override { return has_extension_on_stack(); }
-  bool has_unseen_operator() const override { return KnownThread::may_another_be_in_unseen_operator(); }
 
   void set_watched(int device, bool is_watched) noexcept override {
     const std::lock_guard lock(mutex_);
-    const uint64_t bit = uint64_t{1} << device;
+    const uint64_t bit = bit_of(device);
+    paged_devices |= bit;
     const uint64_t devices = is_watched ? watched_devices |= bit : watched_devices &= ~bit;
     succeeds([&] {
       if (callback_ == at::INVALID_CALLBACK_HANDLE) {
@@ -223,10 +215,11 @@ class PagedProgram final : public Program {
                 .needsInputs(true)
                 .needsOutputs(true)
                 .scopes({at::RecordScope::FUNCTION, at::RecordScope::BACKWARD_FUNCTION}));
+        at::addGlobalCallback(
+            at::RecordFunctionCallback(unseen::on_begin, unseen::on_end).scopes({at::RecordScope::FUNCTION}));
       }
       devices != 0 ? at::reenableCallback(callback_) : at::disableCallback(callback_);
     });
-    if (is_watched) KnownThread::begin_watch();
   }
 
  private:

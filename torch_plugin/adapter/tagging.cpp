@@ -5,7 +5,6 @@
 #include <c10/core/GradMode.h>
 
 #include "adapter/forward_log.h"
-#include "adapter/threads.h"
 #include "adapter/torch_versions.h"
 #include "adapter/workspaces.h"
 #include "base/failures.h"
@@ -25,7 +24,6 @@ ForwardLogs& forward_logs() {
 }
 
 [[gnu::noinline]] ForwardLog* start_own_log() {
-  KnownThread::own();  // It may have begun before Lowtide was installed.
   thread_local const auto log = forward_logs().add(at::RecordFunction::currentThreadId());
   return log.get();
 }

@@ -5,7 +5,6 @@ Tagging changes no attribute that a tracer reads: see allocator/bindings/interce
 
 import functools
 import sys
-import threading
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -82,7 +81,6 @@ def notice_taken_addresses(adapter: core.Adapter) -> None:
     exports = torch._C._to_dlpack, torch._C._to_dlpack_versioned
     core.know_address_takers(address_takers.COMPARE, address_takers.LAUNCH)
     core.notice_taken_addresses(adapter, internals.TENSOR, torch._C.StorageBase, *exports)
-    core.notice_threads(vars(threading.Thread)["_bootstrap"])  # An operator takes addresses too.
     for kind in (torch.Tensor, getattr(torch.utils.dlpack, "ReadOnlyTensorWrapper", object)):
         if table := vars(kind).get(name := "__dlpack_c_exchange_api__"):
             setattr(kind, name, core.noticing_exchange_table(table, kind is not torch.Tensor))

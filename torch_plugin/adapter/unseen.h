@@ -1,0 +1,64 @@
+// Counts the running operators whose operands a pager was not told of. A shortage may come at any moment, on
+// any thread, so this goes on while no pager watches. It asks for no operands, which is most of a watch's
+// cost.
+#pragma once
+
+#include <ATen/record_function.h>
+
+#include <bit>
+#include <cstring>
+
+#include "process/paging.h"
+
+namespace lowtide::adapter {
+
+// A bit for each.
+inline std::atomic<uint64_t> paged_devices{0};
+inline std::atomic<uint64_t> watched_devices{0};
+
+inline uint64_t bit_of(int device) { return uint64_t{1} << device; }
+
+template <class Visit>
+void for_each_pager(uint64_t devices, const Visit& visit) {
+  for (; devices != 0; devices &= devices - 1) {
+    const int device = std::countr_zero(devices);
+    if (Pager* pager = paging::pager_of(device)) visit(device, *pager);
+  }
+}
+
+namespace unseen {
+
+struct OfThread {
+  uint64_t told = 0;  // of the operator that is beginning. The watch's callback runs first, and sets it
+  uint64_t counted = 0;
+  const at::RecordFunction* outermost = nullptr;  // that is counted
+};
+inline constinit thread_local OfThread of_thread;
+
+inline std::unique_ptr<at::ObserverContext> on_begin(const at::RecordFunction& function) {
+  OfThread& own = of_thread;
+  const uint64_t devices =
+      paged_devices.load(std::memory_order_relaxed) & ~std::exchange(own.told, 0) & ~own.counted;
+  if (devices == 0) return nullptr;
+  if (own.outermost == nullptr) {
+    if (std::strstr(function.name(), "::") == nullptr)
+      return nullptr;  // a scope, which may last a whole step
+    own.outermost = &function;
+  }
+  own.counted |= devices;
+  for_each_pager(devices, [](int device, Pager& pager) {
+    ++pager.unseen_operators;
+    if ((watched_devices & bit_of(device)) != 0) pager.on_unseen_operator();  // The watch has just begun.
+  });
+  return nullptr;
+}
+
+inline void on_end(const at::RecordFunction& function, at::ObserverContext* /*context*/) {
+  OfThread& own = of_thread;
+  if (own.outermost != &function) return;
+  own.outermost = nullptr;
+  for_each_pager(std::exchange(own.counted, 0), [](int, Pager& pager) { --pager.unseen_operators; });
+}
+
+}  // namespace unseen
+}  // namespace lowtide::adapter
