@@ -5,14 +5,23 @@
 
 #include "bindings/alarm.h"
 #include "bindings/bindings.h"
+#include "tracker/table.h"
 
 namespace lowtide::bindings {
 namespace {
 
-py::object owner_of(int device, const Label& label, Holding holding, size_t overage = 0) {
-  return make("Owner", "owner"_a = text_of(label.owner), "phase"_a = name_of(label.phase),
-              "device"_a = device, "bytes"_a = holding.bytes, "blocks"_a = holding.blocks,
-              "overage"_a = overage);
+void add_owners(py::list& list, int device, const Survey& survey, Holding Usage::*when, size_t most) {
+  std::vector<Row> rows;
+  for (const Usage& it : survey.usage) {
+    if ((it.*when).blocks == 0) continue;
+    rows.push_back({accounts::owners().name_of(it.label.owner), it.label.phase, it.*when,
+                    when == &Usage::now ? it.overage : 0});
+  }
+  for (const Row& it : abridged(std::move(rows), most)) {
+    list.append(make("Owner", "owner"_a = text_of(it.owner), "phase"_a = name_of(it.phase),
+                     "device"_a = device, "bytes"_a = it.holding.bytes, "blocks"_a = it.holding.blocks,
+                     "overage"_a = it.overage));
+  }
 }
 
 py::object growth_of(int device, const Leak& it) {
@@ -29,7 +38,8 @@ py::object growth_of(int device, const Leak& it) {
               "smallest_block"_a = it.smallest_block);
 }
 
-py::object survey_all(bool with_owners, bool may_be_old, std::optional<std::pair<uint64_t, uint64_t>> since) {
+py::object survey_all(size_t most_owners, bool may_be_old,
+                      std::optional<std::pair<uint64_t, uint64_t>> since) {
   const auto moment = since ? std::optional(Moment{since->first, since->second}) : std::nullopt;
   py::list growth, now, at_peak, at_highest;  // NOLINT(readability-isolate-declaration)
   size_t overage = 0;
@@ -38,12 +48,10 @@ py::object survey_all(bool with_owners, bool may_be_old, std::optional<std::pair
     const auto survey = may_be_old ? accounts::recent_survey(*source) : accounts::survey(*source, moment);
     overage += survey->overage;
     for (const Leak& leak : survey->leaks) growth.append(growth_of(device, leak));
-    if (!with_owners) continue;
-    for (const Usage& it : survey->usage) {
-      if (it.now.blocks != 0) now.append(owner_of(device, it.label, it.now, it.overage));
-      if (it.at_peak.blocks != 0) at_peak.append(owner_of(device, it.label, it.at_peak));
-      if (it.at_highest.blocks != 0) at_highest.append(owner_of(device, it.label, it.at_highest));
-    }
+    if (most_owners == 0) continue;
+    add_owners(now, device, *survey, &Usage::now, most_owners);
+    add_owners(at_peak, device, *survey, &Usage::at_peak, most_owners);
+    add_owners(at_highest, device, *survey, &Usage::at_highest, most_owners);
   }
   return make("Survey", "overage"_a = overage, "growth"_a = py::tuple(growth), "owners"_a = py::tuple(now),
               "owners_at_peak"_a = py::tuple(at_peak), "owners_at_highest"_a = py::tuple(at_highest));

@@ -80,8 +80,8 @@ class PythonAdvisor final : public Advisor {
       const auto result = std::make_shared<Answer>();  // The thread may outlast the wait.
       const auto done = advice_threads::start(failure, [=, &function, lines = own_lines(failure.node)] {
         const py::gil_scoped_acquire held;
-        unnoticed::without_collections(unnoticed::kAnyObjects, [&] {
-          return succeeds([&] { *result = function(failure_of(failure, lines)).template cast<Answer>(); });
+        unnoticed::without_collections([&] {
+          succeeds([&] { *result = function(failure_of(failure, lines)).template cast<Answer>(); });
         });
       });
       if (!done.valid()) return;

@@ -62,8 +62,7 @@ void bind_heap(py::module_& module) {
   module.def("start_thread", unnoticed::start_thread);
   module.def("make_uninterrupted", intercept<unnoticed::uninterrupted>);
   static std::array calls{fast_call("untraced", unnoticed::untraced), fast_call("alone", unnoticed::alone),
-                          fast_call("not_alone", unnoticed::not_alone),
-                          fast_call("around_collection", unnoticed::around_collection), PyMethodDef{}};
+                          fast_call("not_alone", unnoticed::not_alone), PyMethodDef{}};
   if (PyModule_AddFunctions(module.ptr(), calls.data()) != 0) throw py::error_already_set();
 }
 

@@ -222,8 +222,9 @@ void lowtide_hide_heap(void) {
 void lowtide_show_heap(void) {
   for (int age = 0; age < NUM_GENERATIONS; ++age) {
     move_ring(ring(&hidden[age].head), &generations[age].head);
-    generations[age].count = age > 0 ? hidden[age].count : generations[0].threshold / 2;
+    generations[age].count = hidden[age].count;
   }
+  generations[0].count = generations[0].threshold - generations[0].threshold / 32;
 }
 
 size_t lowtide_count_young_objects(size_t most) {

@@ -7,6 +7,7 @@
 #include <poll.h>
 
 #include "base/background_thread.h"
+#include "bindings/empty_collections.h"
 #include "bindings/intercept.h"
 #include "bindings/own_frames.h"
 
@@ -105,24 +106,13 @@ inline PyObject* not_alone(PyObject* module, PyObject* const* arguments, Py_ssiz
 
 inline thread_local bool is_own_thread = false;
 
-// For Lowtide's own threads, since a finaliser may work only on the thread that made its object.
-// Whenever `call` lets the GIL go, the program's threads use up the same allowance of `objects`.
-inline auto without_collections(int objects, const auto& call) {
+// For a thread of Lowtide's that the program waits for. A finaliser may work only on the thread that made its
+// object.
+inline void without_collections(const auto& call) {
   is_own_thread = true;
-  const int young_objects = lowtide_put_off_collections(objects);
-  const auto result = call();
+  const int young_objects = lowtide_put_off_collections(kAnyObjects);
+  call();
   lowtide_resume_collections(young_objects);
-  return result;
-}
-
-inline thread_local bool never_collects = false;
-
-// For `gc.callbacks`. Once the allowance is used up, Python collects on whichever thread makes one object too
-// many. On Lowtide's it is shown nothing.
-inline PyObject* around_collection(PyObject* /*module*/, PyObject* const* arguments, Py_ssize_t count) {
-  if (never_collects && count > 0)
-    PyUnicode_CompareWithASCIIString(arguments[0], "start") == 0 ? lowtide_hide_heap() : lowtide_show_heap();
-  Py_RETURN_NONE;
 }
 
 inline void wait_as_asked(PyObject* asked) {
@@ -138,15 +128,11 @@ inline void wait_as_asked(PyObject* asked) {
 // A real thread, whatever gevent has patched. `threading` does not list it, and it takes no signal. `body`
 // yields descriptors and seconds to wait for, so that a dump of all stacks finds no frame of it meanwhile.
 inline void start_thread(const py::iterator& generator) {
-  const py::object callback = py::module_::import("lowtide._native.core").attr("around_collection");
-  const py::list callbacks = py::module_::import("gc").attr("callbacks");
-  if (!callbacks.contains(callback)) callbacks.attr("append")(callback);
+  empty_collections::prepare();
   start_background_thread([body = generator.inc_ref().ptr()] {
     const PyGILState_STATE state = PyGILState_Ensure();
-    never_collects = true;
-    constexpr int kObjectsInATurn = 1024;  // Any more would let a busy program's garbage pile up.
-    while (PyObject* asked = without_collections(kObjectsInATurn, [&] { return PyIter_Next(body); }))
-      wait_as_asked(asked);
+    empty_collections::on_this_thread = true;
+    while (PyObject* asked = PyIter_Next(body)) wait_as_asked(asked);
     if (PyErr_Occurred() != nullptr) PyErr_WriteUnraisable(body);
     Py_DecRef(body);
     PyGILState_Release(state);

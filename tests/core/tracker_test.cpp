@@ -7,6 +7,7 @@
 
 #include "tracker/label_stack.h"
 #include "tracker/owners.h"
+#include "tracker/table.h"
 #include "tracker/tracker.h"
 
 namespace lowtide::testing {
@@ -294,6 +295,25 @@ TEST(OwnersTest, ReusesOnlyTheIdsThatNothingRefersTo) {
   EXPECT_EQ(owners.name_of(with_memory), "has memory");
   for (size_t name = 0; name < Owners::kCapacity; ++name) owners.acquire("kept " + std::to_string(name));
   EXPECT_EQ(owners.acquire("one too many"), OwnerId::kOthers);
+}
+
+TEST(TableTest, SumsRepeatedLayersAndThenTheRest) {
+  std::vector<Row> rows;
+  for (int layer = 0; layer < 99; ++layer) {
+    for (const char* part : {".up", ".down2"})
+      rows.push_back({"Net.layers." + std::to_string(layer) + part, Phase::kForward, {10, 1}, 1});
+  }
+  for (int scope = 0; scope < 500; ++scope) rows.push_back({std::to_string(scope), Phase::kForward, {1, 1}});
+  rows = abridged(rows, 80);
+  ASSERT_EQ(rows.size(), 161);
+  EXPECT_EQ(rows[79].owner, "Net.layers.39.down2");
+  EXPECT_EQ(rows[80].owner, "Net.layers.*.up");
+  EXPECT_EQ(rows[81].owner, "Net.layers.*.down2");
+  EXPECT_EQ(rows[81].holding.bytes, 590);
+  EXPECT_EQ(rows[81].overage, 59);
+  EXPECT_EQ(rows[82].owner, "0");
+  EXPECT_EQ(rows.back().owner, "(others)");
+  EXPECT_EQ(rows.back().holding.blocks, 500 - 78);
 }
 
 TEST(LabelStackTest, EntriesMayBeLeftOutOfOrder) {

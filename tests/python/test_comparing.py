@@ -11,8 +11,6 @@ from pathlib import Path
 import pytest
 
 from lowtide._cli import main
-from lowtide._recorder import entries
-from lowtide._types.snapshot import Owner
 
 pytestmark = pytest.mark.any_torch
 
@@ -129,16 +127,6 @@ def test_old_records_compare(capsys):
     assert main(["report", str(RECORDS / "v1-steps"), "--against", str(RECORDS / "v1/attempt-2")]) == 0
     text = capsys.readouterr().out
     assert "rose by" in text and "Neither run has memory by line" in text
-
-
-def test_the_owners_of_a_deep_model_are_recorded_by_layer():
-    owners = [
-        Owner(f"Net.layers.{n}.{part}", "forward", 0, 10, 1) for n in range(99) for part in ("up", "down")
-    ]
-    owners += (Owner(f"scope{n}", "other", 0, 1, 1) for n in range(500))
-    kept = entries._largest(owners)
-    assert len(kept) < 200 and sum(each.bytes for each in kept) == sum(each.bytes for each in owners)
-    assert sum(each.bytes for each in kept if each.owner.endswith(".up")) == 990
 
 
 @pytest.mark.parametrize(

@@ -20,7 +20,7 @@ from lowtide._collecting import holders
 from lowtide._collecting.failures import snapshot
 from lowtide._collecting.holders import census, looks, search
 from lowtide._native import core
-from lowtide._recorder import inspection
+from lowtide._recorder import entries, inspection, recorder
 from lowtide._tagging import names, switch
 from tensors import block
 from test_run import finish, start
@@ -202,10 +202,21 @@ def test_the_collector_goes_on_while_a_thread_of_lowtides_waits():
     core.start_thread(body())
     has_begun.wait()
     gc.callbacks.append(note := lambda *_: collections.append(None))
-    kept = [[] for _ in range(2000 + gc.get_threshold()[0])]
+    kept = [[] for _ in range(100 + gc.get_threshold()[0])]
     gc.callbacks.remove(note)
     may_end.set()
     assert collections and kept
+
+
+@pytest.mark.gpu(mib=1024)
+def test_recording_a_large_model_leaves_the_collectors_count_as_it_was():
+    model = nn.Sequential(*(nn.Linear(4, 4) for _ in range(1000))).cuda()
+    model(torch.ones(4, device="cuda"))
+    gc.collect()
+    kept, before = [[] for _ in range(300)], gc.get_count()
+    (line,) = recorder._encoded(lambda: [entries.owners()])
+    assert abs(gc.get_count()[0] - before[0]) < 10 and gc.get_count()[1:] == before[1:] and kept
+    assert b"Sequential.*" in line and len(line) < 40_000
 
 
 @pytest.mark.gpu(mib=1024)

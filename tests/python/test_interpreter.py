@@ -219,7 +219,7 @@ def test_a_turn_of_lowtides_thread_starts_no_collection_and_leaves_no_frame():
 
 
 @pytest.mark.parametrize("generation", range(3))
-def test_no_finaliser_runs_on_a_thread_of_lowtides(generation):
+def test_no_finaliser_or_callback_runs_on_a_thread_of_lowtides(generation):
     class Cycle:
         def __init__(self):
             self.itself = self
@@ -239,6 +239,11 @@ def test_no_finaliser_runs_on_a_thread_of_lowtides(generation):
     if generation:
         gc.collect(generation - 1)
     del cycle
+    gc.callbacks.append(lambda *_: threads.append(threading.get_ident()))
+    callbacks = [*gc.callbacks]
     may_begin.set(), has_ended.wait()
+    assert gc.callbacks == callbacks
+    gc.callbacks.pop()
+    threads[:] = set(threads) - {threading.get_ident()}
     gc.collect()
     assert threads == [threading.get_ident()]

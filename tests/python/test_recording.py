@@ -93,7 +93,7 @@ def test_the_core_gives_each_type_exactly_its_fields():
     kept = [model(torch.empty(64, 64, device="cuda")) for _ in range(30)]
     with pytest.raises(torch.OutOfMemoryError):
         torch.empty(1 << 30, device="cuda")
-    survey, (failure,) = core.survey(True, False, None), failed
+    survey, (failure,) = core.survey(80, False, None), failed
     made = [survey, survey.owners[0], survey.growth[0], survey.growth[0].leak, core.read_clock()]
     made += [failure, failure.card, failure.tally, failure.current]
     for each in (*made, *core.used_devices(), *core.largest_blocks(0, len(kept))):

@@ -4,9 +4,10 @@ import collections
 import difflib
 import itertools
 import operator
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
-from lowtide._types.record import Finding, folded
+from lowtide._types.record import Finding
 from lowtide._types.report import NO_LINE, Change, Comparison, JobReport, Rank, SnapshotReport
 
 Sizes = Mapping[str, int]
@@ -77,7 +78,7 @@ def _modules(rank: Rank) -> Sizes:
     """Repeated layers count as one, since a change to their code changes them all."""
     sizes: collections.Counter[str] = collections.Counter()
     for owner in rank.owners_at_peak:
-        sizes[folded(owner.owner)] += owner.bytes
+        sizes[re.sub(r"(?<=\.)\d+(?=\.|$)", "*", owner.owner)] += owner.bytes
     return sizes
 
 

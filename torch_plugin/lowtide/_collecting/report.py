@@ -1,5 +1,6 @@
 """`lowtide.report` and `lowtide.metrics`."""
 
+import sys
 import warnings
 from collections.abc import Callable
 
@@ -42,7 +43,8 @@ def _full_report(step: int, devices: list[dict[str, int]]) -> Report:
     from lowtide._tagging import parameters
 
     parameters.claim_all()
-    found, now, at_peak = survey.take(owners=True), summed(core.tally), summed(core.tally_at_peak)
+    found = survey.take(most_owners=sys.maxsize)
+    now, at_peak = summed(core.tally), summed(core.tally_at_peak)
     leaks = evidence.with_holders([each for each in found.growth if each.is_a_leak])
     remarks = [pinned.describe() if pinned.read().held >= _MUCH_PINNED else None, workspaces_remark(now)]
     foreseen = None

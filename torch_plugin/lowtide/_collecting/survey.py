@@ -12,13 +12,14 @@ is_in_a_test = False  # assert_no_leaks needs the site of every block
 
 
 def take(
-    *, owners: bool = False, may_be_old: bool = False, with_caches: bool = False, since: Moment | None = None
+    *, most_owners: int = 0, may_be_old: bool = False, with_caches: bool = False, since: Moment | None = None
 ) -> Survey:
     """From now until the next survey, the blocks of growth that has no site are sampled.
 
     Where there are many blocks, only a survey that `may_be_old` is cheap.
+    Owners beyond the `most_owners` largest are summed.
     """
-    found = core.survey(owners, may_be_old, since)
+    found = core.survey(most_owners, may_be_old, since)
     growth = tuple(
         replace(each, leak=replace(each.leak, site=sites.line_of(each.site)))
         for each in sorted(found.growth, key=lambda each: -each.leak.bytes)

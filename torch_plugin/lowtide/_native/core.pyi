@@ -102,7 +102,7 @@ def read_clock() -> Clock: ...
 def count_manual_step(number: int | None, /) -> bool:
     """Whether the alarm rings."""
 
-def survey(with_owners: bool, may_be_old: bool, since: tuple[int, int] | None, /) -> Survey:
+def survey(most_owners: int, may_be_old: bool, since: tuple[int, int] | None, /) -> Survey:
     """Unsorted, and its leaks have no sites yet."""
 
 def is_steady() -> bool:

@@ -69,8 +69,8 @@ class Writer:
         number = int(attempt.name.rpartition("-")[2])
         self.append(replace(header, attempt=number, host=identity.host(), pid=os.getpid(), lowtide=VERSION))
 
-    def append(self, *entries: Line) -> None:
-        self._waiting += map(_encode, entries)
+    def append(self, *entries: Line | bytes) -> None:
+        self._waiting += map(encode, entries)
         while len(self._waiting) > _MOST_WAITING:
             del self._waiting[1]  # The first may be the header, or the rest of a line.
         try:
@@ -82,7 +82,7 @@ class Writer:
         except OSError as error:
             self._note_failure(error)
 
-    def update(self, newest: list[Line], findings: Mapping[str, Finding], *, is_last: bool) -> None:
+    def update(self, newest: list[Line | bytes], findings: Mapping[str, Finding], *, is_last: bool) -> None:
         """Appends what has changed much, and keeps everything up to date in the file beside."""
         self.append()
         for key in self._written.keys() - findings.keys():
@@ -98,10 +98,10 @@ class Writer:
         if self._descriptor is not None:
             self._replace_latest([*newest, *findings.values()])
 
-    def _replace_latest(self, entries: Iterable[Line]) -> None:
+    def _replace_latest(self, entries: Iterable[Line | bytes]) -> None:
         """A reader sees the old lines or the new, never a mixture."""
         try:
-            (draft := self._path.with_suffix(".draft")).write_bytes(b"".join(map(_encode, entries)))
+            (draft := self._path.with_suffix(".draft")).write_bytes(b"".join(map(encode, entries)))
             draft.replace(self._path.with_suffix(".latest"))
         except OSError as error:
             self._note_failure(error)
@@ -119,7 +119,9 @@ class Writer:
         self._has_failed = True
 
 
-def _encode(entry: Line) -> bytes:
+def encode(entry: Line | bytes) -> bytes:
+    if isinstance(entry, bytes):
+        return entry
     if isinstance(entry, Finding):
         entry = replace(
             entry, text=entry.text[:_LONGEST_TEXT], stack=entry.stack and entry.stack[:_LONGEST_TEXT]

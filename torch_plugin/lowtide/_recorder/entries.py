@@ -1,13 +1,12 @@
 """The lines of the record that describe the devices."""
 
-import collections
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 
 from lowtide._analysis import forecast
 from lowtide._collecting import outside, report, sites, survey, watch
 from lowtide._native import core
-from lowtide._types.record import Device, Forecast, Owners, Step, folded
+from lowtide._types.record import Device, Forecast, Owners, Step
 from lowtide._types.snapshot import Counters, Owner
 
 _MOST_OWNERS = 80
@@ -37,10 +36,10 @@ def steps(ordinal: int) -> Iterator[Step]:
 
 
 def owners() -> Owners:
-    found, kinds = survey.take(owners=True), report.summed(core.tally_at_highest)
+    found, kinds = survey.take(most_owners=_MOST_OWNERS), report.summed(core.tally_at_highest)
     lines = dict(sites.at_highest().most_common(_MOST_OWNERS))
     step = core.read_clock().step
-    return Owners(step, _largest(found.owners), _largest(found.owners_at_highest), kinds, lines)
+    return Owners(step, _clipped(found.owners), _clipped(found.owners_at_highest), kinds, lines)
 
 
 def forecasts() -> Iterator[Forecast]:
@@ -52,19 +51,5 @@ def forecasts() -> Iterator[Forecast]:
             yield Forecast(each.device, text, "tokens" if alike[-1].has_tokens else "elements", points, curve)
 
 
-def _largest(owners: tuple[Owner, ...]) -> tuple[Owner, ...]:
-    """Of the rest, repeated layers are summed, and then all that is left, so that the totals still add up."""
-    kept = [replace(owner, owner=owner.owner[:_LONGEST_NAME]) for owner in owners[:_MOST_OWNERS]]
-    layers = _summed(
-        replace(owner, owner=folded(owner.owner[:_LONGEST_NAME])) for owner in owners[_MOST_OWNERS:]
-    )
-    others = _summed(replace(owner, owner="(others)", phase="other") for owner in layers[_MOST_OWNERS:])
-    return (*kept, *layers[:_MOST_OWNERS], *others)
-
-
-def _summed(owners: Iterable[Owner]) -> list[Owner]:
-    alike = collections.defaultdict(list)
-    for owner in owners:
-        alike[owner.owner, owner.phase, owner.device].append((owner.bytes, owner.blocks, owner.overage))
-    sums = (Owner(*key, *map(sum, zip(*rows, strict=True))) for key, rows in alike.items())
-    return sorted(sums, key=lambda owner: -owner.bytes)
+def _clipped(owners: tuple[Owner, ...]) -> tuple[Owner, ...]:
+    return tuple(replace(each, owner=each.owner[:_LONGEST_NAME]) for each in owners)

@@ -8,7 +8,7 @@ import sys
 import threading
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
@@ -24,11 +24,12 @@ from lowtide._recorder import Launch, ending, entries, findings, host_memory, wr
 from lowtide._recorder.link import Link
 from lowtide._torch import checks, internals, patches
 from lowtide._types.messages import Goodbye, Status
-from lowtide._types.record import Crash, Finding, Header, Sample
+from lowtide._types.record import Crash, Finding, Header, Line, Sample
 from lowtide._types.snapshot import Failure, Snapshot
 
 _INTERVAL = 0.5
 _SECONDS_TO_LEARN_THE_RANK = 10
+_MOST_SECONDS_ALONE = 0.2
 
 _Waits = Iterator[tuple[list[int], float]]  # for `core.start_thread`
 
@@ -44,6 +45,11 @@ def _guarded() -> Iterator[None]:
         yield
     except Exception as error:
         writer.say_stopped(error, "watching this process")
+
+
+def _encoded(make: Callable[..., Iterable[Line]], *arguments: object) -> list[bytes]:
+    """Python times its collections by a count of all threads' objects. Those made alone do not count."""
+    return core.alone(_MOST_SECONDS_ALONE, lambda: [*map(writer.encode, make(*arguments))])
 
 
 class _Recorder:
@@ -194,12 +200,12 @@ class _Recorder:
         if self._samples.is_due() or is_last:
             record.append(sample)
         ordinals, open_steps = [each.device for each in now.devices] if core.is_tagging() else [], []
-        for *closed, last in map(entries.steps, ordinals):
+        for *closed, last in (_encoded(entries.steps, each) for each in ordinals):
             record.append(*closed, *[last] * is_last)
             open_steps.append(last)
         # At exit the program's variables may be gone, but the peak is final.
         if ordinals and ((now.ticks and self._owners.is_due()) or is_last):
-            record.append(entries.owners(), *entries.forecasts())
+            record.append(*_encoded(lambda: [entries.owners()]), *_encoded(entries.forecasts))
         error = self._own.unwritten_error
         if error and "out_of_memory" in self._findings and (is_last or self._errors.is_due()):
             self._own.unwritten_error = None

@@ -3,7 +3,6 @@
 A key that an older release did not write must have a default.
 """
 
-import re
 import time as clock
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -116,11 +115,6 @@ class Owners(Line):
     owners_at_peak: tuple[Owner, ...] = ()
     kinds_at_peak: Kinds = field(default_factory=dict)
     lines_at_peak: Mapping[str, int] = field(default_factory=dict)  # bytes by `file:number`, of large blocks
-
-
-def folded(owner: str) -> str:
-    """The name under which the owners of repeated layers are summed: `layers.*.mlp`."""
-    return re.sub(r"(?<=\.)\d+(?=\.|$)", "*", owner)
 
 
 @dataclass(frozen=True)
