@@ -93,6 +93,30 @@ def test_a_parked_weight_does_not_come_home_before_an_extension_has_returned(ext
     assert_as_with_room(program)
 
 
+@pytest.mark.parametrize("is_watched", [False, True])
+def test_a_fused_kernel_of_torchscripts_may_allocate_after_it_has_taken_an_address(is_watched):
+    def program():
+        job, result = Job(), values()
+        if is_watched:
+            job.park(), job.score(), job.weight.sum()
+        else:
+            warm_up(job)
+            job.model.zero_grad(), torch.cuda.empty_cache(), occupy(CARD - FREE)
+
+        def kernel(_):
+            take_for_writing(job.weight)
+            taken = Place.of(job.weight)
+            held = [block(8) for _ in range(FREE // 8)]
+            launch(torch.Tensor.copy_, Place.of(result), taken)
+            return len(held)
+
+        # A function with no arguments opens the same scope as the fuser does.
+        type("fused_add_tanh", (torch.autograd.Function,), {"forward": staticmethod(kernel)}).apply()
+        yield digest(result), squeeze(), job.score()
+
+    assert_as_with_room(program)
+
+
 def test_room_is_soon_kept_for_what_an_extension_allocates(extension):
     def scratch(*_):
         before = lowtide.metrics()["spills"]

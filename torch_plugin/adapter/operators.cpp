@@ -147,6 +147,7 @@ std::unique_ptr<at::ObserverContext> on_begin(const at::RecordFunction& function
     if (function.scope() == at::RecordScope::BACKWARD_FUNCTION) return begin_node(function, *running);
     const Schema& schema = schema_of(function);
     const bool is_bare_scope = schema.sort == Schema::Sort::kScope && function.inputs().empty();
+    if (is_bare_scope && !LOWTIDE_HAS_WRITE_HOOK && unseen::is_fused_kernel(function.name())) return;
     const bool takes_nothing = schema.sort == Schema::Sort::kView || is_bare_scope;
     unseen::of_thread.told = takes_nothing ? UINT64_MAX : begin_operator(function, schema, *running);
   });

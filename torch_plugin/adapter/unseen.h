@@ -6,7 +6,7 @@
 #include <ATen/record_function.h>
 
 #include <bit>
-#include <cstring>
+#include <string_view>
 
 #include "process/paging.h"
 
@@ -35,20 +35,29 @@ struct OfThread {
 };
 inline constinit thread_local OfThread of_thread;
 
+// TorchScript runs these as scopes, and tells of no operands.
+inline bool is_fused_kernel(std::string_view name) {
+  return name.starts_with("fused_") || name == "FusionGroup";
+}
+
+// Any other scope may last a whole step.
+inline bool is_operator(std::string_view name) {
+  return name.find("::") != name.npos || is_fused_kernel(name);
+}
+
 inline std::unique_ptr<at::ObserverContext> on_begin(const at::RecordFunction& function) {
   OfThread& own = of_thread;
   const uint64_t devices =
       paged_devices.load(std::memory_order_relaxed) & ~std::exchange(own.told, 0) & ~own.counted;
   if (devices == 0) return nullptr;
   if (own.outermost == nullptr) {
-    if (std::strstr(function.name(), "::") == nullptr)
-      return nullptr;  // a scope, which may last a whole step
+    if (!is_operator(function.name())) return nullptr;
     own.outermost = &function;
   }
   own.counted |= devices;
   for_each_pager(devices, [](int device, Pager& pager) {
     ++pager.unseen_operators;
-    if ((watched_devices & bit_of(device)) != 0) pager.on_unseen_operator();  // The watch has just begun.
+    if ((watched_devices & bit_of(device)) != 0) pager.on_unseen_operator();
   });
   return nullptr;
 }
