@@ -1,6 +1,5 @@
 // Python collects on whichever thread makes one object too many, and runs the program's finalisers and
-// `gc.callbacks` there. On a thread that goes on beside the program's, a collection is shown neither. Putting
-// it off would delay the program's own, whose garbage may hold much of the card.
+// `gc.callbacks` there. On a thread that goes on beside the program's, a collection is shown neither.
 #pragma once
 
 #include "bindings/bindings.h"
@@ -9,6 +8,7 @@
 namespace lowtide::bindings::empty_collections {
 
 inline thread_local bool on_this_thread = false;
+inline thread_local int put_off = 0;   // objects
 inline PyObject* callbacks = nullptr;  // the list
 inline PyObject* own_callback = nullptr;
 
@@ -26,11 +26,18 @@ inline PyObject* on_collection(PyObject* /*self*/, PyObject* /*arguments*/) {
     lowtide_hide_heap();
   }
   if (--calls_left == 0) {
-    lowtide_show_heap();
+    constexpr int kObjects = 64;  // or this thread's next object would start another
+    lowtide_show_heap(kObjects);
+    put_off += kObjects;
     PyList_SetSlice(callbacks, 0, size, usual);
     Py_DECREF(usual);
   }
   Py_RETURN_NONE;
+}
+
+// Before the thread waits, so that the program's collection comes when it would have.
+inline void end_turn() {
+  if (put_off != 0) lowtide_resume_collections(std::exchange(put_off, 0));
 }
 
 inline void prepare() {

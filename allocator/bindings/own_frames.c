@@ -219,12 +219,12 @@ void lowtide_hide_heap(void) {
   }
 }
 
-void lowtide_show_heap(void) {
+void lowtide_show_heap(int objects) {
   for (int age = 0; age < NUM_GENERATIONS; ++age) {
     move_ring(ring(&hidden[age].head), &generations[age].head);
     generations[age].count = hidden[age].count;
   }
-  generations[0].count = generations[0].threshold - generations[0].threshold / 32;
+  generations[0].count -= objects;
 }
 
 size_t lowtide_count_young_objects(size_t most) {
@@ -260,7 +260,7 @@ void lowtide_restore_counts(int young, int middle) {}
 void lowtide_set_young_objects_aside(void) {}
 void lowtide_bring_young_objects_back(void) {}
 void lowtide_hide_heap(void) {}
-void lowtide_show_heap(void) {}
+void lowtide_show_heap(int objects) {}
 size_t lowtide_count_young_objects(size_t most) { return most; }
 void lowtide_visit_newest_objects(int (*visit)(PyObject* object, void* context), void* context) {}
 #endif

@@ -48,9 +48,10 @@ void lowtide_restore_counts(int young, int middle);
 void lowtide_set_young_objects_aside(void);
 void lowtide_bring_young_objects_back(void);
 
-// A collection between the two finds nothing, and the one that was due comes a little later.
+// A collection between the two finds nothing, and the one that was due is put off by so many objects,
+// until lowtide_resume_collections is given them.
 void lowtide_hide_heap(void);
-void lowtide_show_heap(void);
+void lowtide_show_heap(int objects);
 
 // Those that `gc.collect(0)` would go through.
 size_t lowtide_count_young_objects(size_t most);

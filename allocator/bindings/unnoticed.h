@@ -132,7 +132,10 @@ inline void start_thread(const py::iterator& generator) {
   start_background_thread([body = generator.inc_ref().ptr()] {
     const PyGILState_STATE state = PyGILState_Ensure();
     empty_collections::on_this_thread = true;
-    while (PyObject* asked = PyIter_Next(body)) wait_as_asked(asked);
+    while (PyObject* asked = PyIter_Next(body)) {
+      empty_collections::end_turn();
+      wait_as_asked(asked);
+    }
     if (PyErr_Occurred() != nullptr) PyErr_WriteUnraisable(body);
     Py_DecRef(body);
     PyGILState_Release(state);

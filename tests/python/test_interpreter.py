@@ -247,3 +247,19 @@ def test_no_finaliser_or_callback_runs_on_a_thread_of_lowtides(generation):
     threads[:] = set(threads) - {threading.get_ident()}
     gc.collect()
     assert threads == [threading.get_ident()]
+
+
+def test_lowtides_thread_never_sets_the_programs_collection_back():
+    def body():
+        for _ in range(20):
+            [[] for _ in range(200)]
+            yield [], 0
+        has_ended.set()
+
+    has_ended = threading.Event()
+    gc.collect()
+    kept = [[] for _ in range(gc.get_threshold()[0] - 100)]
+    before = gc.get_count()[0]
+    core.start_thread(body())
+    has_ended.wait()
+    assert gc.get_count()[0] >= before > len(kept) // 2
