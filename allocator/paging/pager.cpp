@@ -108,6 +108,7 @@ void Pager::watch() {
 void Pager::on_unseen_operator() noexcept {
   const Lock lock(mutex_);
   knows_what_runs_ = false;
+  for (const auto& [block, page] : mover_.pages()) mover_.drop_copy(*page);  // It may write to any.
   memory_.fences.set_sole_stream(std::nullopt);
 }
 

@@ -369,6 +369,17 @@ TEST_F(PagingTest, NoFetchBeginsOfATensorThatAnotherThreadIsAboutToWrite) {
   read(tensor);
 }
 
+TEST_F(PagingTest, AnOperatorThatIsCountedLateMayWriteToAnyTensor) {
+  const TensorRef weight = used_weight();
+  park_and_fetch(weight);
+  ++program.pager().unseen_operators;
+  program.pager().on_unseen_operator();
+  program.write(*weight, weight->address(), nullptr);
+  --program.pager().unseen_operators;
+  const Tensors others = park(weight);
+  EXPECT_TRUE(weight->is_whole());
+}
+
 TEST_F(PagingTest, NothingIsParkedOnceAnotherThreadHasEndedTheWatch) {
   const TensorRef weight = program.make_weight(12 * kSize);
   for (int pass = 0; pass < 3; ++pass) program.begin_pass(1), program.run({});

@@ -2,6 +2,7 @@
 
 import _thread
 import contextlib
+import pickle
 import threading
 from concurrent.futures import Future, ThreadPoolExecutor
 from unittest import mock
@@ -68,6 +69,26 @@ def test_nothing_moves_while_such_an_operator_is_in_a_hook():
         assert not is_parked(job.weight)
         yield digest(result), squeeze()
 
+    assert_as_with_room(program)
+
+
+def test_pickling_never_reads_a_block_that_a_weight_has_left():
+    """Another thread could be given that block."""
+
+    def check_and_launch(read, written):
+        blocks = [each for segment in torch.cuda.memory_snapshot() for each in segment["blocks"]]
+        live = {each["address"] for each in blocks if each["state"] == "active_allocated"}
+        assert {each.address for each in read} <= live
+        launch(read, written)
+
+    def program():
+        job = Job(depth=40)
+        job.score(), job.score()
+        with mock.patch.object(host_kernels, "_touch", check_and_launch):
+            pickles = [pickle.dumps(each.weight.data) for each in job.layers]
+        yield [digest(pickle.loads(each)) for each in pickles]
+
+    launch = host_kernels._touch
     assert_as_with_room(program)
 
 

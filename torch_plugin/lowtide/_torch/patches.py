@@ -86,6 +86,7 @@ def notice_taken_addresses(adapter: core.Adapter) -> None:
             setattr(kind, name, core.noticing_exchange_table(table, kind is not torch.Tensor))
     describe = vars(torch.Tensor)["__cuda_array_interface__"].fget
     get_item: Callable[..., object] = torch.UntypedStorage.__getitem__
+    write: Callable[..., object] = torch.UntypedStorage._write_file
 
     @functools.wraps(describe)
     def keep_and_describe(tensor: torch.Tensor) -> object:
@@ -97,6 +98,11 @@ def notice_taken_addresses(adapter: core.Adapter) -> None:
             core.keep_address(storage)
         return get_item(storage, index)
 
+    def copy_and_write(storage: torch.UntypedStorage, *arguments: object) -> None:
+        """For pickle. PyTorch would make the same copy, but from the bare address."""
+        write(storage.cpu() if storage.is_cuda else storage, *arguments)
+
+    torch.UntypedStorage._write_file = copy_and_write  # type: ignore[method-assign, assignment]
     torch.Tensor.__cuda_array_interface__ = property(keep_and_describe)  # type: ignore[method-assign, assignment]
     torch.UntypedStorage.__getitem__ = keep_and_index  # type: ignore[method-assign]
 
