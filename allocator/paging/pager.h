@@ -101,6 +101,7 @@ class Pager {
   PageRef known_page(Address address) const LOWTIDE_REQUIRES(mutex_);
   PageRef page_at(Address address, bool* is_new = nullptr) LOWTIDE_REQUIRES(mutex_);
   void count_operator(const Operator& op, bool has_operands) LOWTIDE_REQUIRES(mutex_);
+  bool may_await_move(const Page& page) const LOWTIDE_REQUIRES(mutex_);
   bool hands_over_move(Page& page) const LOWTIDE_REQUIRES(mutex_);
   static bool hold(const PageRef& page, Holds& holds);
   void use(Page& page, Operand::Access access, StreamHandle stream, size_t own_holds)

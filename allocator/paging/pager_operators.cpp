@@ -130,10 +130,15 @@ void Pager::use(Page& page, Access access, StreamHandle stream, size_t own_holds
     if (page.storage != nullptr) page.storage->unwatch(), page.storage->forget_views();
   }
   // The program cannot have ordered this stream after a move that it never asked for. There will be no more.
-  if (!is_on_other_stream || !page.has_moved || memory_.captures.any_open()) return;
+  if (!is_on_other_stream || !may_await_move(page)) return;
   if (std::ranges::find(page.shared_with, identify(stream)) != page.shared_with.end()) return;
   mover_.share_with(stream, page);
   page.shared_with.push_back(identify(stream));
+}
+
+// Its own, or that of the tensor that had its block before.
+bool Pager::may_await_move(const Page& page) const {
+  return !memory_.captures.any_open() && (page.has_moved || memory_.fences.safe() < moved_in_);
 }
 
 void Pager::note_outputs(const Operator& op, std::span<const Operand> outputs, Holds* holds) {
@@ -176,7 +181,11 @@ void Pager::begin_node(std::optional<int64_t> number, bool is_opaque, StreamHand
 bool Pager::on_address_taken(const Operand& tensor, StreamHandle stream, const Holds* running) {
   const Lock lock(mutex_);
   const PageRef page = known_page(tensor.block);
-  if (page == nullptr || page->storage == nullptr) return false;
+  if (page == nullptr) return false;
+  if (page->storage == nullptr) {
+    if (identify(stream) != page->block->lane->stream) use(*page, Access::kRead, stream, 0);
+    return false;
+  }
   // It is held until the taker ends, and the address is not kept beyond that.
   const bool is_operand =
       running != nullptr && (page->holder == running || std::ranges::find(*running, page) != running->end());
@@ -221,8 +230,9 @@ bool Pager::expose(Address block, StreamHandle stream) {
   if (page == nullptr) return false;
   // This is its last chance to come home, and a neighbour may have left since the pass began.
   if (will_return(*page)) succeeds([&]() LOWTIDE_UNCHECKED { note_stream(stream), measure_card(); });
+  const bool may_be_in_use = !page->is_exposed && may_await_move(*page);
   use(*page, Access::kExpose, stream, 0);
-  return hands_over_move(*page);
+  return hands_over_move(*page) || may_be_in_use;
 }
 
 void Pager::keep_in_place(Address block) {

@@ -81,6 +81,29 @@ def test_a_kept_address_of_a_parked_weight_reaches_no_other_tensor():
 # Streams
 
 
+@pytest.mark.parametrize("way", ["operator", "Triton", "address"])
+def test_a_second_stream_may_fill_a_new_tensor_whose_block_was_being_copied_out(way):
+    def program():
+        job, side = Job(depth=24), torch.cuda.Stream()
+        for _ in range(3):
+            job.model.zero_grad()
+            loss, buffers = job.model(job.input).sum(), []
+            for _ in range(8):
+                torch.cuda.synchronize()
+                buffers.append(new := torch.empty(LENGTH, device="cuda"))
+                place = Place.of(new, new.data_ptr()) if way == "address" else None
+                with torch.cuda.stream(side):
+                    new.fill_(7) if way == "operator" else launch(
+                        torch.Tensor.zero_, place or tritons_way(new)
+                    )
+            torch.cuda.synchronize()
+            del buffers, new
+            loss.backward(), job.update()
+            yield job.weights()
+
+    assert_as_with_room(program)
+
+
 def test_each_other_stream_waits_for_a_fetch_and_keeps_the_weight_in_place():
     def program():
         job, streams = Job(), [torch.cuda.Stream() for _ in range(2)]
