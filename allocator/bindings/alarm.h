@@ -1,4 +1,4 @@
-// Which iterations Python hears of. A call of it costs a small step a tenth of its time.
+// Which iterations Python hears of. Calling it at each would slow a small step by 1 or 2%.
 #pragma once
 
 #include <chrono>
