@@ -154,8 +154,18 @@ BREAKAGES = {
     ),
     "paging: keep a copy through a write": (
         "paging/pager_operators.cpp",
-        "    return mover_.drop_copy(*page), false;\n  note_stream",
-        "    return false;\n  note_stream",
+        "    return mover_.drop_copy(*page);\n  // `.data`",
+        "    return;\n  // `.data`",
+    ),
+    "paging: let a second stream use a block that a tensor is leaving": (
+        "paging/mover.cpp",
+        "bus_.leave(from->span(), page.stream);",
+        "",
+    ),
+    "paging: fetch into a block that a second stream still reads": (
+        "paging/mover.cpp",
+        "return until <= fences.safe();",
+        "return true;",
     ),
     "paging: fetch beside a write": (
         "paging/mover.cpp",

@@ -14,19 +14,29 @@ PyObject* tensor_impl_getter = nullptr;
 PyObject* storage_impl_getter = nullptr;
 
 // What the Python code of a package or module does with an address.
-enum class Use : uint8_t { kCompares, kLaunches, kKeeps };
+enum class Use : uint8_t { kCompares, kLaunches, kKeeps, kAsItsCaller };
 auto& known_uses = *new std::map<std::string, Use, std::less<>>;
 
-// An address is a plain number, so unknown code may do anything with it.
-Use use_by_caller() {
-  PyObject* const globals = PyEval_GetGlobals();
+// An address is a plain number, so unknown code may do anything with it. Generated code has no name.
+Use use_by(PyObject* globals, Use if_nameless) {
   PyObject* const module = globals != nullptr ? PyDict_GetItem(globals, interned<"__name__">()) : nullptr;
   const char* const text = module != nullptr ? PyUnicode_AsUTF8(module) : nullptr;
-  if (text == nullptr) return PyErr_Clear(), Use::kKeeps;
+  if (text == nullptr) return PyErr_Clear(), if_nameless;
   for (std::string_view name = text;; name = name.substr(0, name.rfind('.'))) {
     if (const auto known = known_uses.find(name); known != known_uses.end()) return known->second;
     if (name.find('.') == std::string_view::npos) return Use::kKeeps;
   }
+}
+
+Use use_by_caller() {
+  Use use = use_by(PyEval_GetGlobals(), Use::kKeeps);
+  if (use != Use::kAsItsCaller) return use;
+  succeeds([&] {
+    auto frame = py::reinterpret_borrow<py::object>(reinterpret_cast<PyObject*>(PyEval_GetFrame()));
+    while (use == Use::kAsItsCaller && !(frame = frame.attr(interned<"f_back">())).is_none())
+      use = use_by(frame.attr(interned<"f_globals">()).ptr(), use);
+  });
+  return use == Use::kLaunches ? use : Use::kKeeps;
 }
 
 // Null if the object is of another type, as the built-in will say.
@@ -135,9 +145,10 @@ void intercept_storage_address(py::handle method) {
 
 void bind_addresses(py::module_& module) {
   using Names = std::vector<std::string>;
-  module.def("know_address_takers", [](const Names& compare, const Names& launch) {
+  module.def("know_address_takers", [](const Names& compare, const Names& launch, const Names& as_caller) {
     for (const std::string& name : compare) known_uses[name] = Use::kCompares;
     for (const std::string& name : launch) known_uses[name] = Use::kLaunches;
+    for (const std::string& name : as_caller) known_uses[name] = Use::kAsItsCaller;
   });
   module.def("noticing_exchange_table", [](const py::capsule& table, bool is_read_only) {
     return is_read_only ? intercept_exchange<0>(table) : intercept_exchange<1>(table);

@@ -28,7 +28,7 @@ inline Address Device::admit(Block* block, const Request& request) noexcept {
 }
 
 inline void Device::retire(Block* block) noexcept {
-  if (block->has_page) [[unlikely]] {
+  if (pager_ != nullptr && pager_->follows(*block)) [[unlikely]] {
     pager_->on_free(block);
   }
   blocks_.erase(block);

@@ -1,5 +1,7 @@
 #include "paging/mover.h"
 
+#include <thread>
+
 #include "heaps/release.h"
 
 namespace lowtide {
@@ -21,6 +23,7 @@ PageRef Mover::add(Block* block) {
 void Mover::remove(const Block* block) noexcept {
   const PageRef page = std::move(pages_.extract(block).mapped());
   if (page->storage != nullptr) page->storage->unwatch();
+  join(*page);
   std::exchange(page->block, nullptr)->has_page = false;
   drop_copy(*page);
   if (Block* home = std::exchange(page->home, nullptr)) {
@@ -31,18 +34,17 @@ void Mover::remove(const Block* block) noexcept {
 }
 
 void Mover::join(Page& page) noexcept {
-  if (page.arrival == nullptr) return;
-  bus_.join(std::exchange(page.arrival, nullptr), page.stream);
+  driver::Event copy = std::exchange(page.arrival, nullptr);
+  if (copy == nullptr) return;
+  try_twice([&] {
+    const driver::ContextScope scope(memory_.gpu);
+    bus_.join(copy, {page.block->span(), page.copy->span()}, page.stream);
+  });
   callbacks_.on_work(page.stream);
 }
 
 void Mover::drop_copy(Page& page) noexcept {
-  if (page.arrival != nullptr) {
-    try_twice([&] {
-      const driver::ContextScope scope(memory_.gpu);
-      join(page);
-    });
-  }
+  join(page);
   if (page.copy != nullptr) release(page, std::exchange(page.copy, nullptr));
 }
 
@@ -55,11 +57,40 @@ void Mover::release(Page& page, Block* block) noexcept {
   arena.parked()->add(page.home = block);
 }
 
-void Mover::share_with(StreamHandle stream, const Page& page) noexcept {
+void Mover::follow_moves(const Page& page, StreamHandle stream) noexcept {
+  if (memory_.captures.any_open() || moved_in() <= memory_.fences.safe()) return;
   try_twice([&] {
     const driver::ContextScope scope(memory_.gpu);
-    if (!driver::is_capturing(stream)) bus_.order(stream, page.stream);
+    bus_.follow_moves(page.block->span(), stream);
   });
+}
+
+void Mover::await_moves(Mutex& mutex, const Page& page) noexcept {
+  if (page.block == nullptr || moved_in() <= memory_.fences.safe()) return;
+  try_twice([&, span = page.block->span()]() LOWTIDE_UNCHECKED {
+    const driver::ContextScope scope(memory_.gpu);
+    while (!memory_.captures.any_open() && !bus_.have_moves_ended(span))
+      unlocked(mutex, [] { std::this_thread::sleep_for(kNap); });
+  });
+}
+
+void Mover::avoid(const Block& block) { avoided_[{block.address, block.size}] = memory_.fences.now(); }
+
+bool Mover::may_overwrite(Mutex& mutex, Block& block, bool waits) {
+  block.state = BlockState::kPaging;
+  Fences& fences = memory_.fences;
+  std::erase_if(avoided_, [&](const auto& each) { return each.second <= fences.safe(); });
+  Epoch until = Epoch::kNeverUsed;
+  for (const auto& [span, freed_in] : avoided_) {
+    if (common({span.first, span.second}, block.span()).size != 0) until = std::max(until, freed_in);
+  }
+  if (until == Epoch::kNeverUsed) return true;
+  succeeds([&]() LOWTIDE_UNCHECKED {
+    const driver::ContextScope scope(memory_.gpu);
+    const std::optional<Epoch> fence = memory_.may_disturb() ? fences.covering(until) : std::nullopt;
+    if (fence && !fences.has_passed(*fence) && waits) fences.wait(mutex, *fence);
+  });
+  return until <= fences.safe();
 }
 
 bool Mover::may_swap(const Page& page, size_t own_holds) const {
@@ -83,17 +114,16 @@ bool Mover::while_pinned(Mutex& mutex, Page& page, const Step& step) {
 }
 
 bool Mover::start_copy(Page& page, Block* to, size_t own_holds) {
-  to->state = BlockState::kPaging;
   page.copy = to;
-  const Finally unless_started([&] {
+  const Finally afterwards([&] {
     if (page.arrival == nullptr) drop_copy(page);
+    if (!callbacks_.lasts(page.stream)) join(page);
   });
   // An operator that began while the lock was released may be about to write.
   if (!may_swap(page, own_holds)) return false;
   const driver::ContextScope scope(memory_.gpu);
   const Bus::Direction direction = page.is_on_host() ? Bus::Direction::kToCard : Bus::Direction::kToHost;
   page.arrival = bus_.copy(direction, to->address, {page.block->address, page.block->requested}, page.stream);
-  page.has_moved = true;
   traffic_.at(static_cast<size_t>(direction)) += page.block->requested;
   return true;
 }
@@ -102,7 +132,8 @@ bool Mover::start_copy_out(Mutex& mutex, Page& page, bool is_urgent) {
   Block* to = host_block_for_paging(mutex, memory_, page.block->size, page.stream, is_urgent);
   host_is_full_ = to == nullptr;
   if (to == nullptr) return false;
-  if (!may_leave(page)) return arena_of(*to).give_back(to, to->freed_in), false;
+  if (!may_overwrite(mutex, *to, is_urgent) || !may_leave(page))
+    return arena_of(*to).give_back(to, to->freed_in), false;
   return start_copy(page, to, 0);
 }
 
@@ -139,6 +170,7 @@ bool Mover::copy_in(Mutex& mutex, Page& page, Block* block, const Miss::Terms& t
     // If the tensor was freed meanwhile, this is no longer its home, and start_copy() pools it.
     page.home = nullptr;
   }
+  if (!may_overwrite(mutex, *block, terms.may_drain)) return release(page, block), false;
   return start_copy(page, block, own_holds);
 }
 
@@ -156,6 +188,7 @@ void Mover::swap(Page& page) noexcept {
   join(page);
   Block* const from = page.block;
   Block* const to = page.copy;
+  bus_.leave(from->span(), page.stream);
   page.storage->point_at(to->address);
   std::swap(page.block, page.copy);
 

@@ -8,6 +8,7 @@
 #pragma once
 
 #include <functional>
+#include <map>
 #include <unordered_map>
 
 #include "accounting/listener.h"
@@ -32,9 +33,7 @@ struct Page {
   bool is_moving = false;  // by a thread that has released the lock
   size_t holds = 0;        // of running operators
   const void* holder = nullptr;
-  uint64_t taken_until = 0;           // its address is in use up to this operator
-  bool has_moved = false;             // and the host has not waited for that
-  std::vector<StreamId> shared_with;  // other streams that have waited for its last move
+  uint64_t taken_until = 0;  // its address is in use up to this operator
   Uses uses;
 
   bool is_on_host() const { return arena_of(*block).category().is_on_host(); }
@@ -50,6 +49,8 @@ class Mover {
     std::function<bool(const Page&)> may_leave;
     // The stream has been given a copy to wait for, so a fence must cover it.
     std::function<void(StreamHandle)> on_work;
+    // Whether its handle will still be good after this call.
+    std::function<bool(StreamHandle)> lasts;
   };
 
   Mover(Memory& memory, BlockTable& blocks, Listener* const& listener, Callbacks callbacks)
@@ -57,7 +58,7 @@ class Mover {
         blocks_(blocks),
         listener_(listener),
         callbacks_(std::move(callbacks)),
-        bus_(memory.gpu) {}
+        bus_(memory.gpu, memory.fences) {}
   ~Mover();
 
   const std::unordered_map<const Block*, PageRef>& pages() const { return pages_; }
@@ -72,8 +73,15 @@ class Mover {
       LOWTIDE_REQUIRES(mutex);
   bool bring_home(Mutex& mutex, Page& page, size_t own_holds) LOWTIDE_REQUIRES(mutex);
   void drop_copy(Page& page) noexcept;
-  // Lets another stream see what the page's own has been given.
-  void share_with(StreamHandle stream, const Page& page) noexcept;
+
+  // These two are for a use on another stream. The moves are the page's own, and those of the tensors that
+  // had its memory before. The second makes the host wait.
+  void follow_moves(const Page& page, StreamHandle stream) noexcept;
+  void await_moves(Mutex& mutex, const Page& page) noexcept LOWTIDE_REQUIRES(mutex);
+  Epoch moved_in() const { return bus_.moved_in(); }
+  // The block is being freed, and another stream may still use it. The program will join that stream before
+  // it writes there again, but a copy must wait for a fence.
+  void avoid(const Block& block);
 
   // Whether the last copy_out failed for want of host memory.
   bool host_is_full() const { return host_is_full_; }
@@ -86,6 +94,7 @@ class Mover {
   bool while_pinned(Mutex& mutex, Page& page, const Step& step) LOWTIDE_REQUIRES(mutex);
   bool may_swap(const Page& page, size_t own_holds) const;
   bool may_leave(const Page& page) const { return may_swap(page, 0) && callbacks_.may_leave(page); }
+  bool may_overwrite(Mutex& mutex, Block& block, bool waits) LOWTIDE_REQUIRES(mutex);
   bool start_copy_out(Mutex& mutex, Page& page, bool is_urgent) LOWTIDE_REQUIRES(mutex);
   bool start_copy(Page& page, Block* to, size_t own_holds);
   void join(Page& page) noexcept;
@@ -98,6 +107,7 @@ class Mover {
   const Callbacks callbacks_;
   Bus bus_;
   std::unordered_map<const Block*, PageRef> pages_;
+  std::map<std::pair<Address, size_t>, Epoch> avoided_;
   std::array<size_t, 2> traffic_{};
   bool host_is_full_ = false;
 };

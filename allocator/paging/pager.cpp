@@ -22,11 +22,9 @@ Pager::Pager(Mutex& mutex, Memory& memory, BlockTable& blocks, Listener* const& 
       mover_(
           memory, blocks, listener,
           {.may_leave = [this](const Page& page) LOWTIDE_UNCHECKED { return may_page() && may_leave(page); },
-           .on_work =
-               [this](StreamHandle stream) LOWTIDE_UNCHECKED {
-                 moved_in_ = memory_.fences.now();
-                 note_work(stream);
-               }}) {}
+           .on_work = [this](StreamHandle stream) LOWTIDE_UNCHECKED { note_work(stream); },
+           .lasts = [this](StreamHandle stream)
+                        LOWTIDE_UNCHECKED { return lasting_streams_.contains(stream); }}) {}
 
 void Pager::begin_pass(uint64_t model, size_t elements, bool has_gradients) {
   const Lock lock(mutex_);
@@ -58,6 +56,7 @@ void Pager::begin_pass(uint64_t model, size_t elements, bool has_gradients) {
 void Pager::on_step() {
   const Lock lock(mutex_);
   order_.on_step();
+  if (!is_watching_) return;  // There are no copies.
   // An optimizer may write through addresses that it has kept.
   for (const auto& [block, page] : mover_.pages()) {
     if (page->uses.is_trained && !page->is_on_host()) mover_.drop_copy(*page);
@@ -91,7 +90,16 @@ void Pager::set_role(Page& page, Role role) noexcept {
 
 void Pager::on_free(const Block* block) noexcept {
   mutex_.assume_held();
-  set_role(*mover_.pages().at(block), Role::kUnknown);
+  // Compiled code may allocate, launch and free with no operator.
+  const std::optional<StreamHandle> stream = handle_of(block->lane->stream);
+  if (is_watching_) stream ? note_work(*stream) : note_other_streams();
+  if (!block->has_page) return;
+  Page& page = *mover_.pages().at(block);
+  if (is_watching_ && page.is_exposed) {
+    note_other_streams();
+    succeeds([&]() LOWTIDE_UNCHECKED { mover_.avoid(*block); });
+  }
+  set_role(page, Role::kUnknown);
   mover_.remove(block);
 }
 
@@ -123,9 +131,10 @@ void Pager::note_between_operators() {
 bool Pager::have_moves_ended() {
   for (const auto& [block, page] : mover_.pages()) mover_.drop_copy(*page);
   Fences& fences = memory_.fences;
-  if (fences.safe() >= moved_in_) return true;
+  if (fences.safe() >= mover_.moved_in()) return true;
   const driver::ContextScope scope(memory_.gpu);
-  const std::optional<Epoch> fence = memory_.may_disturb() ? fences.covering(moved_in_) : std::nullopt;
+  const std::optional<Epoch> fence =
+      memory_.may_disturb() ? fences.covering(mover_.moved_in()) : std::nullopt;
   return fence && fences.has_passed(*fence);
 }
 
@@ -162,15 +171,23 @@ void Pager::note_stream(StreamHandle stream) {
   if (std::exchange(graphs_, graphs) != graphs) watched_from_ = others_until_ = memory_.fences.now();
   note_work(stream);
   last_streams_[std::this_thread::get_id()] = stream;
-  const bool is_sole = is_paging() && knows_what_runs_ && memory_.fences.safe() >= others_until_;
+  if (!lasting_streams_.contains(stream) &&
+      program_.life_of(memory_.gpu.ordinal(), stream) == Program::StreamLife::kLasting)
+    lasting_streams_.insert(stream);
+  const bool is_sole = is_paging() && knows_what_runs_ && memory_.fences.safe() >= others_until_ &&
+                       lasting_streams_.contains(stream);
   memory_.fences.set_sole_stream(is_sole ? std::optional(stream) : std::nullopt);
 }
 
 // Until a thread is heard from again, its last operator may have yet to launch a kernel.
 void Pager::note_work(StreamHandle stream) noexcept {
   const auto is_same = [&](const auto& last) { return last.second == stream; };
-  if (!last_streams_.empty() && std::ranges::all_of(last_streams_, is_same) && handle_of(identify(stream)))
-    return;
+  if (last_streams_.empty() || !std::ranges::all_of(last_streams_, is_same) || !handle_of(identify(stream)))
+    note_other_streams();
+}
+
+// Until a fence over the context has passed, none is an event on one stream.
+void Pager::note_other_streams() noexcept {
   others_until_ = memory_.fences.now();
   memory_.fences.set_sole_stream(std::nullopt);
 }

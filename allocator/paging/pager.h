@@ -34,10 +34,9 @@ class Pager {
   void on_step();
   // With no role, it is the state of an optimizer that may keep its address.
   void claim(const Operand& tensor, Role role, bool is_trained = false);
-  // These two fetch it if need be. After true, the caller must wait for the stream: a move may be under way,
-  // and the address may go to any other stream.
-  bool expose(Address block, StreamHandle stream);
-  bool on_address_taken(const Operand& tensor, StreamHandle stream, const Holds* running);
+  // These two fetch it if need be. The first gives the address to any stream, so it waits for its moves.
+  void expose(Address block, StreamHandle stream);
+  void on_address_taken(const Operand& tensor, StreamHandle stream, const Holds* running);
   // Its address has been taken already.
   void keep_in_place(Address block);
   bool is_activation(Address block) const;
@@ -61,7 +60,8 @@ class Pager {
   // False if no more can be parked.
   bool after_refusal(const Request& request);
   bool is_paging() const LOWTIDE_REQUIRES(mutex_) { return memory_.paging_ceiling.has_value(); }
-  void on_free(const Block* block) noexcept;
+  bool follows(const Block& block) const LOWTIDE_UNCHECKED { return is_watching_ || block.has_page; }
+  void on_free(const Block* block) noexcept;  // of one that it follows
   void on_second_stream(const Block* block) noexcept;
   void summarise();
   void before_capture();
@@ -90,6 +90,7 @@ class Pager {
   void measure_card() LOWTIDE_REQUIRES(mutex_);
   void note_stream(StreamHandle stream) LOWTIDE_REQUIRES(mutex_);
   void note_work(StreamHandle stream) noexcept LOWTIDE_REQUIRES(mutex_);
+  void note_other_streams() noexcept LOWTIDE_REQUIRES(mutex_);
   void start_paging() LOWTIDE_REQUIRES(mutex_);
   void set_role(Page& page, Role role) noexcept LOWTIDE_REQUIRES(mutex_);
   bool has_pages_to_fetch() const LOWTIDE_REQUIRES(mutex_);
@@ -100,15 +101,15 @@ class Pager {
   // pager_operators.cpp
   PageRef known_page(Address address) const LOWTIDE_REQUIRES(mutex_);
   PageRef page_at(Address address, bool* is_new = nullptr) LOWTIDE_REQUIRES(mutex_);
+  PageRef exposed_page_at(Address address) LOWTIDE_REQUIRES(mutex_);
   void count_operator(const Operator& op, bool has_operands) LOWTIDE_REQUIRES(mutex_);
-  bool may_await_move(const Page& page) const LOWTIDE_REQUIRES(mutex_);
-  bool hands_over_move(Page& page) const LOWTIDE_REQUIRES(mutex_);
   static bool hold(const PageRef& page, Holds& holds);
   void use(Page& page, Operand::Access access, StreamHandle stream, size_t own_holds)
       LOWTIDE_REQUIRES(mutex_);
 
   // pager_moves.cpp
   bool may_page() const LOWTIDE_REQUIRES(mutex_);
+  bool may_use(StreamHandle stream) const LOWTIDE_REQUIRES(mutex_);
   bool may_graph_have(const Block& block) const LOWTIDE_REQUIRES(mutex_);
   bool may_leave(const Page& page) const LOWTIDE_REQUIRES(mutex_);
   static bool will_return(const Page& page);
@@ -145,8 +146,8 @@ class Pager {
   Epoch watched_from_ = Epoch::kNeverUsed;  // work from before then may be using any tensor, on any stream
   std::pair<uint32_t, size_t> graphs_;      // when last seen: the captures so far, and the pools that live
   std::map<std::thread::id, StreamHandle> last_streams_;
+  std::set<StreamHandle> lasting_streams_{nullptr};
   Epoch others_until_ = Epoch::kNeverUsed;  // work since then has all been on one stream
-  Epoch moved_in_ = Epoch::kNeverUsed;      // when a stream was last given a copy to wait for
   uint64_t operators_ = 0;
   uint64_t operators_at_shortage_ = 0;
   uint64_t passes_ = 0;

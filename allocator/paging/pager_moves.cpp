@@ -8,6 +8,11 @@ bool Pager::may_page() const {
          !memory_.surroundings.takes_handles && memory_.surroundings.maps_ordinary_memory();
 }
 
+bool Pager::may_use(StreamHandle stream) const {
+  return lasting_streams_.contains(stream) ||
+         program_.life_of(memory_.gpu.ordinal(), stream) != Program::StreamLife::kUnknown;
+}
+
 bool Pager::may_graph_have(const Block& block) const {
   return !memory_.pools.anchored().empty() && block.capture != memory_.captures.serial();
 }
@@ -17,7 +22,7 @@ bool Pager::may_leave(const Page& page) const {
   if (page.taken_until > operators_) return false;
   if (page.is_on_host()) return true;
   const Block& block = *page.block;
-  if (may_graph_have(block)) return false;
+  if (may_graph_have(block) || !may_use(page.stream)) return false;
   const bool is_activation = page.uses.role == Role::kActivation;
   if (is_activation ? !page.storage->is_held_by_autograd_alone() : memory_.fences.safe() < watched_from_)
     return false;
@@ -36,7 +41,8 @@ bool Pager::will_return(const Page& page) {
 
 // A graph that has gone may still be writing to it.
 bool Pager::may_return(const Page& page) const {
-  return will_return(page) && !may_graph_have(*page.block) && memory_.fences.safe() >= watched_from_;
+  return will_return(page) && may_use(page.stream) && !may_graph_have(*page.block) &&
+         memory_.fences.safe() >= watched_from_;
 }
 
 Pager::Survey Pager::survey() const {

@@ -31,6 +31,15 @@ PageRef Pager::page_at(Address address, bool* is_new) {
   return page;
 }
 
+// Even a block that never moves has one, so that its free tells of other streams.
+PageRef Pager::exposed_page_at(Address address) {
+  if (PageRef page = page_at(address)) return page;
+  Block* block = blocks_.find(address);
+  PageRef page = block != nullptr ? mover_.add(block) : nullptr;
+  if (page != nullptr) page->is_exposed = true;
+  return page;
+}
+
 bool Pager::hold(const PageRef& page, Holds& holds) {
   if (page->holder == &holds) return false;
   holds.push_back(page);
@@ -129,16 +138,7 @@ void Pager::use(Page& page, Access access, StreamHandle stream, size_t own_holds
     page.is_exposed = true;
     if (page.storage != nullptr) page.storage->unwatch(), page.storage->forget_views();
   }
-  // The program cannot have ordered this stream after a move that it never asked for. There will be no more.
-  if (!is_on_other_stream || !may_await_move(page)) return;
-  if (std::ranges::find(page.shared_with, identify(stream)) != page.shared_with.end()) return;
-  mover_.share_with(stream, page);
-  page.shared_with.push_back(identify(stream));
-}
-
-// Its own, or that of the tensor that had its block before.
-bool Pager::may_await_move(const Page& page) const {
-  return !memory_.captures.any_open() && (page.has_moved || memory_.fences.safe() < moved_in_);
+  if (is_on_other_stream) mover_.follow_moves(page, stream);
 }
 
 void Pager::note_outputs(const Operator& op, std::span<const Operand> outputs, Holds* holds) {
@@ -178,20 +178,20 @@ void Pager::begin_node(std::optional<int64_t> number, bool is_opaque, StreamHand
   }
 }
 
-bool Pager::on_address_taken(const Operand& tensor, StreamHandle stream, const Holds* running) {
+void Pager::on_address_taken(const Operand& tensor, StreamHandle stream, const Holds* running) {
   const Lock lock(mutex_);
-  const PageRef page = known_page(tensor.block);
-  if (page == nullptr) return false;
+  if (is_watching_) note_stream(stream);
+  const PageRef page = is_watching_ ? page_at(tensor.block) : known_page(tensor.block);
+  if (page == nullptr) return;
   if (page->storage == nullptr) {
     if (identify(stream) != page->block->lane->stream) use(*page, Access::kRead, stream, 0);
-    return false;
+    return;
   }
   // It is held until the taker ends, and the address is not kept beyond that.
   const bool is_operand =
       running != nullptr && (page->holder == running || std::ranges::find(*running, page) != running->end());
   if (is_operand && identify(stream) == page->block->lane->stream && !memory_.captures.any_open())
-    return mover_.drop_copy(*page), false;
-  note_stream(stream);
+    return mover_.drop_copy(*page);
   // `.data` makes an alias with no operator.
   if (tensor.tensor != nullptr && page->uses.role == Role::kActivation && !page->is_exposed)
     page->storage->add_view(tensor.tensor);
@@ -205,11 +205,6 @@ bool Pager::on_address_taken(const Operand& tensor, StreamHandle stream, const H
   const Finally afterwards([&] { --page->holds, page->holder = nullptr; });
   if (is_watching_) order_.note_use(page->uses);
   use(*page, Access::kTake, stream, 1);
-  return running == nullptr && hands_over_move(*page);
-}
-
-bool Pager::hands_over_move(Page& page) const {
-  return !memory_.captures.any_open() && std::exchange(page.has_moved, false);
 }
 
 bool Pager::is_activation(Address block) const {
@@ -224,15 +219,14 @@ bool Pager::is_on_host(Address block) const {
   return page != nullptr && page->is_on_host();
 }
 
-bool Pager::expose(Address block, StreamHandle stream) {
+void Pager::expose(Address block, StreamHandle stream) {
   const Lock lock(mutex_);
-  const PageRef page = page_at(block);
-  if (page == nullptr) return false;
+  const PageRef page = exposed_page_at(block);
+  if (page == nullptr) return;
   // This is its last chance to come home, and a neighbour may have left since the pass began.
   if (will_return(*page)) succeeds([&]() LOWTIDE_UNCHECKED { note_stream(stream), measure_card(); });
-  const bool may_be_in_use = !page->is_exposed && may_await_move(*page);
   use(*page, Access::kExpose, stream, 0);
-  return hands_over_move(*page) || may_be_in_use;
+  mover_.await_moves(mutex_, *page);
 }
 
 void Pager::keep_in_place(Address block) {
@@ -242,8 +236,7 @@ void Pager::keep_in_place(Address block) {
 
 void Pager::on_second_stream(const Block* block) noexcept {
   mutex_.assume_held();
-  others_until_ = memory_.fences.now();
-  memory_.fences.set_sole_stream(std::nullopt);
+  note_other_streams();
   if (!block->has_page) return;
   Page& page = *mover_.pages().at(block);
   page.is_exposed = true;

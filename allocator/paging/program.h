@@ -33,10 +33,14 @@ class Storage {
 
 class Program {
  public:
+  // Another library may destroy a stream of its own as soon as no thread has it as the current one.
+  enum class StreamLife : uint8_t { kUnknown, kCurrent, kLasting };
+
   // The device's lock is held during all.
   virtual std::unique_ptr<Storage> storage_of(const void* tensor) = 0;
   // Whether another library's native code is under way on this thread, and may have taken addresses unseen.
   virtual bool is_in_extension() const = 0;
+  virtual StreamLife life_of(int device, StreamHandle stream) const = 0;
   // While a pager watches, it is told of operators. From the first call on, the others are counted for it.
   virtual void set_watched(int device, bool is_watched) noexcept = 0;
 

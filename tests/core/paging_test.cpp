@@ -253,6 +253,35 @@ TEST_F(PagingTest, ASecondStreamWaitsForTheFetchOfWhatItReads) {
   EXPECT_FALSE(tensor->is_on_host());
 }
 
+TEST_F(PagingTest, ASecondStreamWaitsForTheKernelsOfTheTensorThatHadItsBlock) {
+  StreamHandle side = new_stream();
+  const TensorRef tensor = activation();
+  park_and_fetch(tensor);  // It has a copy, so it can leave at once.
+  lowtide_sim_finish();
+  read(tensor);
+  const Span left{tensor->address(), kSize};
+  std::vector<Address> blocks;
+  while (!tensor->is_on_host()) blocks.push_back(card->allocate({kSize}).address);
+  ASSERT_NE(common(left, {blocks.back(), kSize}).size, 0);
+  program.pager().on_address_taken({nullptr, blocks.back()}, side, nullptr);
+  lowtide_sim_touch(0, side, pointer_to(blocks.back()), kSize, 1);
+  EXPECT_EQ(lowtide_sim_hazards(), 0);
+  for (const Address each : blocks) card->free(each);
+}
+
+TEST_F(PagingTest, NoFetchOverwritesAFreedBlockThatASecondStreamStillReads) {
+  StreamHandle side = new_stream();
+  const TensorRef tensor = activation();
+  const Tensors others = park(tensor);
+  TensorRef scratch = program.run({.result = kSize});
+  lowtide_sim_order(0, side, nullptr);
+  program.run({.reads = {scratch}, .stream = side});
+  scratch.reset();
+  read(tensor);
+  EXPECT_FALSE(tensor->is_on_host());
+  EXPECT_EQ(lowtide_sim_hazards(), 0);
+}
+
 // While one stream has all the work, a fence is an event on that stream alone.
 TEST_F(PagingTest, FencesCoverTheMovesOfAnIdleStreamsTensors) {
   Tensors busy = activations(kTwice);

@@ -71,14 +71,20 @@ def start():
     patches.replace_on_cuda([aten.copy_.default, *(op for op in operators if not op.is_view)], _run)
 
 
-def launch(function, target, *sources):
+def launch(function, target, *sources, stream=None):
     """Another library's kernel, which is given bare addresses. `function` gets a tensor for each Place."""
+
+    def work():
+        torch.autograd._enable_record_function(False)  # Or the CPU's operators would tell of the stream.
+        function(target.on_host(), *(each.on_host() for each in sources))
+        torch.autograd._enable_record_function(True)
+
     blocks = [each for segment in torch.cuda.memory_snapshot() for each in segment["blocks"]]
     live = [range(b["address"], b["address"] + b["size"]) for b in blocks if b["state"] == "active_allocated"]
-    _touch(sources, [target])
+    _touch(sources, [target], stream)
     if not all(any(place.address in each for each in live) for place in (target, *sources)):
         raise HazardError("A kernel uses memory that was given up.")
-    _compute(lambda: function(target.on_host(), *(each.on_host() for each in sources)))
+    _compute(work)
 
 
 @contextlib.contextmanager
@@ -184,12 +190,12 @@ def _toucher():
     return simulator.function("touch", None, (ctypes.c_int, pointer, pointer, ctypes.c_size_t, ctypes.c_int))
 
 
-def _touch(read, written):
-    stream = torch._C._cuda_getCurrentRawStream(0)
+def _touch(read, written, stream=None):
+    handle = stream.cuda_stream if stream else torch._C._cuda_getCurrentRawStream(0)
     with _raising_hazards():
         for places, writes in ((read, False), (written, True)):
             for each in places:
-                _toucher()(0, stream, each.address, each.size, writes)
+                _toucher()(0, handle, each.address, each.size, writes)
 
 
 @contextlib.contextmanager

@@ -106,3 +106,8 @@ def call_from(module, function, *arguments):
 
 def tritons_way(tensor):
     return Place.of(tensor, call_from("triton.runtime.jit", tensor.data_ptr))
+
+
+def inductors_buffer():
+    """A tensor that no operator has made."""
+    return torch._C._dynamo.guards._empty_strided_cuda((LENGTH,), (1,), torch.float32)

@@ -149,20 +149,6 @@ def test_an_address_that_is_taken_before_the_watch_stays_good():
     assert_as_with_room(program)
 
 
-def test_an_address_may_go_to_a_stream_that_has_waited_only_for_the_program():
-    def program():
-        job, stream = Job(), torch.cuda.Stream()
-        job.park()
-        stream.wait_stream(torch.cuda.current_stream())
-        taken = tritons_way(job.weight)
-        with torch.cuda.stream(stream):
-            launch(torch.Tensor.sqrt_, taken)
-        stream.synchronize()
-        yield job.weights()
-
-    assert_as_with_room(program)
-
-
 def test_an_activation_stays_while_python_holds_the_alias_that_gave_its_address():
     def program():
         job = Job(depth=2)

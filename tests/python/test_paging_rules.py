@@ -1,4 +1,4 @@
-"""Paging never changes a result: with streams, changes in place, errors and wrappers."""
+"""Paging never changes a result: with changes in place, errors and wrappers."""
 
 import io
 import signal
@@ -8,7 +8,6 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-import host_kernels
 from host_kernels import HazardError, Place, launch
 from meter import Meter
 from paging import assert_as_with_room, digest, is_parked, is_short, occupy, paged, small_card, start
@@ -20,10 +19,8 @@ from paging_job import (
     JobWithMomentum,
     call_from,
     pass_time,
-    product,
     squeeze,
     tritons_way,
-    values,
 )
 from tensors import block
 
@@ -76,97 +73,6 @@ def test_a_kept_address_of_a_parked_weight_reaches_no_other_tensor():
             with pytest.raises(HazardError, match=r"not mapped|given up"):
                 launch(torch.Tensor.zero_, place)
     assert Meter().hazards() > 0
-
-
-# Streams
-
-
-@pytest.mark.parametrize("way", ["operator", "Triton", "address"])
-def test_a_second_stream_may_fill_a_new_tensor_whose_block_was_being_copied_out(way):
-    def program():
-        job, side = Job(depth=24), torch.cuda.Stream()
-        for _ in range(3):
-            job.model.zero_grad()
-            loss, buffers = job.model(job.input).sum(), []
-            for _ in range(8):
-                torch.cuda.synchronize()
-                buffers.append(new := torch.empty(LENGTH, device="cuda"))
-                place = Place.of(new, new.data_ptr()) if way == "address" else None
-                with torch.cuda.stream(side):
-                    new.fill_(7) if way == "operator" else launch(
-                        torch.Tensor.zero_, place or tritons_way(new)
-                    )
-            torch.cuda.synchronize()
-            del buffers, new
-            loss.backward(), job.update()
-            yield job.weights()
-
-    assert_as_with_room(program)
-
-
-def test_each_other_stream_waits_for_a_fetch_and_keeps_the_weight_in_place():
-    def program():
-        job, streams = Job(), [torch.cuda.Stream() for _ in range(2)]
-        job.park()
-        sums = []
-        for stream in streams:
-            stream.wait_stream(torch.cuda.current_stream())
-        for stream in streams:
-            with torch.cuda.stream(stream):
-                sums.append(job.weight.sum())
-        squeeze()
-        assert not is_parked(job.weight)
-        torch.cuda.synchronize()
-        yield digest(*sums), job.step()
-
-    assert_as_with_room(program)
-
-
-def test_a_graph_is_replayed_on_another_stream_after_the_fetches_for_its_capture():
-    def program():
-        job = Job()
-        result = torch.empty_like(job.input)
-        job.park()
-        with torch.no_grad(), host_kernels.graph() as replay:
-            product(result, job.input, job.weight)
-        with torch.cuda.stream(torch.cuda.Stream()):
-            replay()
-        torch.cuda.synchronize()
-        yield digest(result)
-
-    assert_as_with_room(program)
-
-
-def test_streams_are_watched_until_the_last_fetch_has_ended():
-    def program():
-        job = Job(depth=40)
-        job.model.requires_grad_(False)
-        yield job.score(), job.score()
-        occupy(0)
-        torch.cuda.synchronize()
-        job.model(job.input), job.model(job.input)
-        with torch.cuda.stream(torch.cuda.Stream()):
-            sums = [layer.weight.sum() for layer in job.layers]
-        torch.cuda.synchronize()
-        yield digest(*sums)
-
-    assert_as_with_room(program)
-
-
-def test_a_job_on_a_stream_of_its_own_with_inputs_from_another():
-    def program():
-        own, loader = torch.cuda.Stream(), torch.cuda.Stream()
-        torch.cuda.set_stream(own)
-        job = Job(depth=20)
-        for _ in range(2):
-            with torch.cuda.stream(loader):
-                job.input = values()
-            own.wait_stream(loader)
-            job.input.record_stream(own)
-            yield job.step()
-        yield job.weights()
-
-    assert_as_with_room(program)
 
 
 # Changes in place

@@ -184,12 +184,6 @@ void on_end(const at::RecordFunction& function, at::ObserverContext* context) {
   }
 }
 
-// Code that is given an address may use it on any stream, and none would wait for a move that nobody asked
-// for.
-void wait_for_moves(const c10::StorageImpl& storage) {
-  c10::cuda::getCurrentCUDAStream(storage.device().index()).synchronize();
-}
-
 // A hook may outlast the watch, and an operator would then pass for code that keeps the address.
 void on_write(c10::StorageImpl* storage) {
   if ((watched_devices & bit_of(static_cast<unsigned char>(storage->device().index()))) != 0)
@@ -203,6 +197,13 @@ class PagedProgram final : public Program {
   }
 
   bool is_in_extension() const override { return has_extension_on_stack(); }
+
+  StreamLife life_of(int device, StreamHandle stream) const override {
+    const auto current = c10::cuda::getCurrentCUDAStream(static_cast<c10::DeviceIndex>(device));
+    if (current.stream() != stream) return StreamLife::kUnknown;
+    const bool is_external = stream != nullptr && current.id() == reinterpret_cast<c10::StreamId>(stream);
+    return is_external ? StreamLife::kCurrent : StreamLife::kLasting;
+  }
 
   void set_watched(int device, bool is_watched) noexcept override {
     const std::lock_guard lock(mutex_);
@@ -245,10 +246,8 @@ void on_address_taken(c10::StorageImpl& storage, const c10::TensorImpl* tensor) 
         !(pager->is_on_host(block_of(storage)) && has_extension_on_stack())) {
       return expose(storage);
     }
-    if (pager->on_address_taken({tensor, block_of(storage)}, stream_on(device),
-                                launcher != nullptr ? &launcher->holds[device] : nullptr)) {
-      wait_for_moves(storage);
-    }
+    pager->on_address_taken({tensor, block_of(storage)}, stream_on(device),
+                            launcher != nullptr ? &launcher->holds[device] : nullptr);
   });
 }
 
@@ -256,9 +255,7 @@ void expose(c10::StorageImpl& storage) {
   const int device = static_cast<unsigned char>(storage.device().index());
   Pager* const pager = paging::pager_of(device);
   if (pager == nullptr) return;
-  succeeds([&] {
-    if (pager->expose(block_of(storage), stream_on(device))) wait_for_moves(storage);
-  });
+  succeeds([&] { pager->expose(block_of(storage), stream_on(device)); });
 }
 
 void let_go_of_views(c10::StorageImpl& storage) {

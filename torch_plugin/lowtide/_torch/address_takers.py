@@ -5,10 +5,12 @@ COMPARE = [
     *("torch.serialization", "lowtide._collecting", "safetensors.torch", "huggingface_hub.serialization"),
     *("transformers.modeling_utils", "transformers.pytorch_utils"),
 ]
-# These give it to a kernel at once, check its alignment, or tell tied weights by it.
+# These give it to a kernel on the current stream at once, check its alignment, or tell tied weights by it.
 LAUNCH = [
     *("torch._dynamo", "torch._functorch._aot_autograd", "torch._inductor", "torch._higher_order_ops"),
-    *("torch._native", "torch._vendor", "torch.cuda._utils", "torch.nn", "torch.export"),
+    *("torch._native", "torch._vendor", "torch.nn", "torch.export"),
     *("torch.distributed.fsdp", "torch.distributed.utils", "torch.distributed.checkpoint"),
     *("triton", "bitsandbytes", "transformers.integrations", "transformers.trainer", "accelerate", "peft"),
 ]
+# These launch on whichever stream they are given, so they are trusted only when one of those calls them.
+AS_CALLER = ["triton.backends", "triton.compiler", "torch.cuda._utils"]

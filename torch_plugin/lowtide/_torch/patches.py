@@ -79,7 +79,7 @@ def notice_backward_passes(adapter: core.Adapter) -> None:
 def notice_taken_addresses(adapter: core.Adapter) -> None:
     """A tensor whose address another library has must not be paged."""
     exports = torch._C._to_dlpack, torch._C._to_dlpack_versioned
-    core.know_address_takers(address_takers.COMPARE, address_takers.LAUNCH)
+    core.know_address_takers(address_takers.COMPARE, address_takers.LAUNCH, address_takers.AS_CALLER)
     core.notice_taken_addresses(adapter, internals.TENSOR, torch._C.StorageBase, *exports)
     for kind in (torch.Tensor, getattr(torch.utils.dlpack, "ReadOnlyTensorWrapper", object)):
         if table := vars(kind).get(name := "__dlpack_c_exchange_api__"):
