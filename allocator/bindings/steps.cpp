@@ -48,6 +48,14 @@ PyObject* then(PyObject* result, const After& after) {
   return nullptr;
 }
 
+// A first step makes the state. Another library's may run a model, or start a profiler.
+bool is_routine(const Call& step) {
+  const KnownOptimizer* const known = optimizers.find(step.self());
+  PyObject* const module = PyFunction_GetModule(step.function);
+  return known != nullptr && known->paced->has_stepped && module != nullptr && PyUnicode_Check(module) &&
+         PyUnicode_Tailmatch(module, interned<"torch.optim.">(), 0, PY_SSIZE_T_MAX, -1) == 1;
+}
+
 PyObject* around_step(const Call& call) {
   if (!tagging.is_on()) return call.call_through();
   trainers::note_this_thread();
@@ -55,7 +63,9 @@ PyObject* around_step(const Call& call) {
   const bool has_closure = std::any_of(call.arguments + 1, call.arguments + call.size(), PyCallable_Check);
   const Inside what = has_closure ? Inside::kOptimizerWithClosure : Inside::kOptimizer;
   tagging.enter(what);
-  PyObject* const result = call.call_through();
+  PyObject* result = nullptr;
+  const auto step = [&] { result = call.call_through(); };
+  !has_closure&& is_routine(call) ? tagging.adapter().run_as_a_stretch(step) : step();
   tagging.leave(what);
   return then(result, [&] {
     claim_tensors(call.self());

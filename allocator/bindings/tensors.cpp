@@ -58,7 +58,9 @@ void notice_backward_passes(py::handle method, const Adapter& given) {
   const PyCFunctionWithKeywords notice_and_run = [](PyObject* engine, PyObject* arguments,
                                                     PyObject* keywords) {
     if (!adapter.is_in_backward()) succeeds([] { trainers::note_this_thread(), note_backward_caller(); });
-    return run(engine, arguments, keywords);
+    PyObject* result = nullptr;
+    adapter.run_as_a_stretch([&] { result = run(engine, arguments, keywords); });
+    return result;
   };
   noticing = *descriptor->d_method;
   run = std::bit_cast<PyCFunctionWithKeywords>(

@@ -120,9 +120,19 @@ void Pager::on_unseen_operator() noexcept {
   memory_.fences.set_sole_stream(std::nullopt);
 }
 
+std::atomic<size_t> Pager::unseen_stretches{0};
+
+// It may add as much as the job has ever held. If it adds more, the last resort serves it.
+bool Pager::has_room_for_a_stretch() const {
+  const Lock lock(mutex_);
+  const size_t room = std::min(capacity_ != 0 ? capacity_ : memory_.card_size, memory_.limit());
+  const size_t most = memory_.meter.statistics.all.live_bytes.highest();
+  return !is_watching_ && passes_ != 0 && live() + most <= room;
+}
+
 // Only now have all unseen operators launched their kernels, so only a later fence covers those.
 void Pager::note_between_operators() {
-  if (knows_what_runs_ || unseen_operators != 0) return;
+  if (knows_what_runs_ || unseen_operators != 0 || unseen_stretches != 0) return;
   knows_what_runs_ = true;
   watched_from_ = others_until_ = memory_.fences.now();
 }

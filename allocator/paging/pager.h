@@ -54,6 +54,10 @@ class Pager {
   // Running operators that it was not told of. They may have any address, so nothing moves meanwhile.
   std::atomic<size_t> unseen_operators{0};
   void on_unseen_operator() noexcept;  // if one is counted while it watches
+  // Counting each is slow, so a backward pass or an optimizer's step that is far from the card's size is
+  // counted as a whole, for all devices.
+  static std::atomic<size_t> unseen_stretches;
+  bool has_room_for_a_stretch() const;
 
   // The device's calls, with the lock held. This one returns a hit, if parking has made one.
   Block* before_miss(const Request& request, const std::function<bool()>& may_page);

@@ -45,6 +45,8 @@ class Adapter {
   virtual void* storage_of(const void* tensor_impl) const = 0;
   virtual void on_address_taken(void* storage, const void* tensor_impl, Taker taker) noexcept = 0;
   virtual Address peek_at_address(void* storage, const void* tensor_impl) const = 0;
+  // Runs a backward pass or an optimizer's step, with its operators not counted if the pagers allow that.
+  virtual void run_as_a_stretch(const std::function<void()>& work) const = 0;
 
   virtual void set_tagging(bool on) = 0;
   // Of this thread's label stack, so that the backward pass can be told whose work it undoes.

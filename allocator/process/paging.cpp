@@ -33,6 +33,17 @@ void forget_devices() { pager_limit = 0; }
 
 Pager* pager_of(int device) { return device >= 0 && device < pager_limit ? pagers[device].load() : nullptr; }
 
+std::shared_ptr<void> begin_unseen_stretch() {
+  if (pager_limit == 0) return nullptr;
+  // It is counted first, so a watch that begins at any time either refuses it or waits for it.
+  ++Pager::unseen_stretches;
+  std::shared_ptr<void> stretch(&Pager::unseen_stretches, [](std::atomic<size_t>* count) { --*count; });
+  tell_pagers([&](const Pager& pager) {
+    if (!pager.has_room_for_a_stretch()) stretch.reset();
+  });
+  return stretch;
+}
+
 void begin_pass(const Conditions& conditions) noexcept {
   tell_pagers([&](Pager& pager) {
     pager.begin_pass(static_cast<uint64_t>(conditions.model), conditions.shape.elements(),

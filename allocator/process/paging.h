@@ -15,6 +15,9 @@ void forget_devices();
 // Null if the device has none.
 Pager* pager_of(int device);
 
+// Nothing moves while the result lives. Null if there is no pager, or one may need to move something.
+std::shared_ptr<void> begin_unseen_stretch();
+
 // A failure here leaves a tensor where it is, and never stops the job.
 void begin_pass(const Conditions& conditions) noexcept;
 void on_step() noexcept;

@@ -11,8 +11,8 @@ import pytest
 import torch
 
 import host_kernels
-from paging import assert_as_with_room, digest, is_parked, is_short, occupy, small_card
-from paging_job import CARD, FREE, Job, pass_time, squeeze, warm_up
+from paging import assert_as_with_room, digest, is_parked, is_short, occupy, small_card, start
+from paging_job import CARD, FREE, Job, JobWithMomentum, pass_time, squeeze, warm_up
 from tensors import block
 
 pytestmark = small_card(CARD)
@@ -70,6 +70,47 @@ def test_nothing_moves_while_such_an_operator_is_in_a_hook():
         yield digest(result), squeeze()
 
     assert_as_with_room(program)
+
+
+@pytest.mark.parametrize("where", ["backward", "step"])
+def test_nothing_moves_until_a_part_of_a_step_that_had_room_to_spare_has_ended(where):
+    def run_short_and_launch(*places):
+        if not held:
+            held.append(None), torch.cuda.empty_cache(), occupy(CARD - 96)
+            with ThreadPoolExecutor(1) as pool:
+                pool.submit(lambda: (squeeze(), pass_time(), squeeze())).result()
+            assert not any(map(is_parked, job.layers.parameters()))
+        launch(*places)
+
+    def program():
+        nonlocal job
+        warm_up(job := JobWithMomentum())
+        job.model.zero_grad()
+        loss = job.model(job.input).sum()
+        for name, part in (("backward", loss.backward), ("step", job.update)):
+            with mock.patch.object(host_kernels, "_touch", run_short_and_launch if name == where else launch):
+                part()
+        occupy(CARD - 96), job.score(), pass_time(), squeeze(), [block(8) for _ in range(12)]
+        assert is_parked(job.weight) == is_short()
+        yield job.step(), job.weights()
+
+    job, held, launch = None, [], host_kernels._touch
+    assert_as_with_room(program)
+
+
+def test_a_profiler_sees_a_backward_pass_that_has_room_to_spare():
+    def names(action):
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+            action()
+        return {each.name for each in profile.events()}
+
+    start()
+    warm_up(job := JobWithMomentum())
+    assert {"aten::tanh_backward", "aten::add_"} <= names(job.step)
+    job.weight.register_hook(lambda gradient: in_hook.update(names(gradient.neg)))
+    in_hook = set()
+    job.step()
+    assert "aten::neg" in in_hook
 
 
 def test_pickling_never_reads_a_block_that_a_weight_has_left():

@@ -12,6 +12,7 @@
 #include "adapter/storages.h"
 #include "adapter/tagging.h"
 #include "adapter/tensors.h"
+#include "adapter/unseen.h"
 
 // Declared here because its header pulls in most of ATen, which would treble the time of the first use.
 namespace torch::cuda::CUDAPluggableAllocator {
@@ -141,6 +142,7 @@ class TheAdapter final : public Adapter {
     if (it.device_type() != c10::kCUDA || block_of(it) == Address::kNull || !is_plain) return Address::kNull;
     return block_of(it) + (tensor != nullptr ? tensor->storage_offset() * tensor->itemsize() : 0);
   }
+  void run_as_a_stretch(const std::function<void()>& work) const override { unseen::run_as_a_stretch(work); }
 
   void set_tagging(bool on) override { adapter::set_tagging(on); }
   void on_label_change() noexcept override { log_label(); }

@@ -184,10 +184,11 @@ void on_end(const at::RecordFunction& function, at::ObserverContext* context) {
   }
 }
 
-// A hook may outlast the watch, and an operator would then pass for code that keeps the address.
+// A hook may outlast the watch, and an unseen operator would then pass for code that keeps the address.
 void on_write(c10::StorageImpl* storage) {
-  if ((watched_devices & bit_of(static_cast<unsigned char>(storage->device().index()))) != 0)
-    on_address_taken(*storage, nullptr);
+  const bool is_watched =
+      (watched_devices & bit_of(static_cast<unsigned char>(storage->device().index()))) != 0;
+  if (is_watched && !unseen::is_in_a_stretch()) on_address_taken(*storage, nullptr);
 }
 
 class PagedProgram final : public Program {

@@ -4,6 +4,7 @@
 #pragma once
 
 #include <ATen/record_function.h>
+#include <c10/util/ThreadLocalDebugInfo.h>
 
 #include <bit>
 #include <string_view>
@@ -67,6 +68,37 @@ inline void on_end(const at::RecordFunction& function, at::ObserverContext* /*co
   if (own.outermost != &function) return;
   own.outermost = nullptr;
   for_each_pager(std::exchange(own.counted, 0), [](int, Pager& pager) { --pager.unseen_operators; });
+}
+
+// Autograd's threads and TorchScript's forks take on their caller's state, with RecordFunction off. So the
+// stretch is in that state too, and lasts while any of them may run.
+struct Stretch final : c10::DebugInfoBase {
+  static inline const auto kKind = c10::DebugInfoKind::TEST_INFO_2;  // which PyTorch leaves unused
+  std::shared_ptr<void> count;
+};
+
+inline bool is_in_a_stretch() { return c10::ThreadLocalDebugInfo::get(Stretch::kKind) != nullptr; }
+
+// A profiler must miss nothing.
+inline bool is_the_only_callback() {
+  constexpr std::array kScopes{at::RecordScope::FUNCTION, at::RecordScope::BACKWARD_FUNCTION,
+                               at::RecordScope::USER_SCOPE};
+  size_t callbacks = 0;
+  for (const at::RecordScope scope : kScopes) callbacks += at::getStepCallbacks(scope).callbacks_.size();
+  return callbacks == 1;
+}
+
+inline void run_as_a_stretch(const std::function<void()>& work) {
+  std::optional<c10::DebugInfoGuard> inherited;
+  succeeds([&] {
+    if (paged_devices == 0 || !is_the_only_callback()) return;
+    const auto stretch = std::make_shared<Stretch>();
+    stretch->count = paging::begin_unseen_stretch();
+    if (stretch->count != nullptr) inherited.emplace(Stretch::kKind, stretch);
+  });
+  if (!inherited) return work();
+  const at::DisableRecordFunctionGuard off;
+  work();
 }
 
 }  // namespace unseen

@@ -74,8 +74,7 @@ def _overrule_the_launcher(chosen: core.Options) -> None:
         if spills.is_on:
             from lowtide._torch import patches  # It imports torch.
 
-            patches.notice_taken_addresses(adapter.load(checks.supported_torch()))
-            patches.let_tensors_be_swapped()
+            patches.prepare_for_paging(adapter.load(checks.supported_torch()))
         if not chosen.tagging:
             switch.off()
     except OptionError as error:
@@ -115,8 +114,7 @@ def _install(chosen: core.Options, takes_over: bool) -> None:
 
         patches.notice_backward_passes(library)
         if chosen.spill and not checks.is_observing:
-            patches.notice_taken_addresses(library)
-            patches.let_tensors_be_swapped()
+            patches.prepare_for_paging(library)
         failures.start(may_spill=chosen.spill > 0 and not checks.is_observing)
         if chosen.tagging:
             sites.start()

@@ -76,7 +76,13 @@ def notice_backward_passes(adapter: core.Adapter) -> None:
 
 
 @functools.cache
-def notice_taken_addresses(adapter: core.Adapter) -> None:
+def prepare_for_paging(adapter: core.Adapter) -> None:
+    _notice_taken_addresses(adapter)
+    _let_tensors_be_swapped()
+    _let_hooks_start_profilers()
+
+
+def _notice_taken_addresses(adapter: core.Adapter) -> None:
     """A tensor whose address another library has must not be paged."""
     exports = torch._C._to_dlpack, torch._C._to_dlpack_versioned
     core.know_address_takers(address_takers.COMPARE, address_takers.LAUNCH, address_takers.AS_CALLER)
@@ -107,8 +113,7 @@ def notice_taken_addresses(adapter: core.Adapter) -> None:
     torch.UntypedStorage.__getitem__ = keep_and_index  # type: ignore[method-assign]
 
 
-@functools.cache
-def let_tensors_be_swapped() -> None:
+def _let_tensors_be_swapped() -> None:
     """`swap_tensors` refuses a tensor to which the pager has a weak reference."""
     swap = torch._C._swap_tensor_impl
 
@@ -118,6 +123,17 @@ def let_tensors_be_swapped() -> None:
         swap(first, second)
 
     torch._C._swap_tensor_impl = prepare_and_swap  # type: ignore[assignment]
+
+
+def _let_hooks_start_profilers() -> None:
+    """A backward pass that has room to spare runs with RecordFunction off."""
+    enable = torch.autograd.profiler._enable_profiler  # type: ignore[attr-defined]
+
+    def record_and_enable(*arguments: Any) -> None:
+        torch.autograd._enable_record_function(True)  # type: ignore[attr-defined]
+        enable(*arguments)
+
+    torch.autograd.profiler._enable_profiler = record_and_enable  # type: ignore[attr-defined, assignment]
 
 
 @functools.cache
