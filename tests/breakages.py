@@ -167,6 +167,11 @@ BREAKAGES = {
         "return until <= fences.safe();",
         "return true;",
     ),
+    "paging: fetch into a block that a graph still reads": (
+        "paging/pager.cpp",
+        " || may_graph_have(*block))",
+        ")",
+    ),
     "paging: fetch beside a write": (
         "paging/mover.cpp",
         "if (!may_swap(page, own_holds)) return false;",

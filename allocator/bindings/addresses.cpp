@@ -14,7 +14,7 @@ PyObject* tensor_impl_getter = nullptr;
 PyObject* storage_impl_getter = nullptr;
 
 // What the Python code of a package or module does with an address.
-enum class Use : uint8_t { kCompares, kLaunches, kKeeps, kAsItsCaller };
+enum class Use : uint8_t { kCompares, kLaunches, kKeeps, kIsGivenAStream, kGivesCurrentStream };
 auto& known_uses = *new std::map<std::string, Use, std::less<>>;
 
 // An address is a plain number, so unknown code may do anything with it. Generated code has no name.
@@ -30,13 +30,13 @@ Use use_by(PyObject* globals, Use if_nameless) {
 
 Use use_by_caller() {
   Use use = use_by(PyEval_GetGlobals(), Use::kKeeps);
-  if (use != Use::kAsItsCaller) return use;
+  if (use != Use::kIsGivenAStream) return use == Use::kGivesCurrentStream ? Use::kLaunches : use;
   succeeds([&] {
     auto frame = py::reinterpret_borrow<py::object>(reinterpret_cast<PyObject*>(PyEval_GetFrame()));
-    while (use == Use::kAsItsCaller && !(frame = frame.attr(interned<"f_back">())).is_none())
+    while (use == Use::kIsGivenAStream && !(frame = frame.attr(interned<"f_back">())).is_none())
       use = use_by(frame.attr(interned<"f_globals">()).ptr(), use);
   });
-  return use == Use::kLaunches ? use : Use::kKeeps;
+  return use == Use::kGivesCurrentStream ? Use::kLaunches : Use::kKeeps;
 }
 
 // Null if the object is of another type, as the built-in will say.
@@ -50,9 +50,18 @@ void* impl_of(PyObject* object, PyObject* getter) {
   return impl;
 }
 
+// The pager may wait for the card, and the card for another Python thread.
+void tell(void* storage, const void* tensor, Adapter::Taker taker) {
+  std::shared_ptr<void> pin = paging_adapter->pin_if_watched(storage);
+  PyThreadState* const thread = pin != nullptr ? PyEval_SaveThread() : nullptr;
+  paging_adapter->on_address_taken(storage, tensor, taker);
+  pin.reset();  // A daemon thread may end in the next call.
+  if (thread != nullptr) PyEval_RestoreThread(thread);
+}
+
 void tell(PyObject* tensor, Adapter::Taker taker) {
   if (const void* impl = impl_of(tensor, tensor_impl_getter))
-    paging_adapter->on_address_taken(paging_adapter->storage_of(impl), impl, taker);
+    tell(paging_adapter->storage_of(impl), impl, taker);
 }
 
 PyCFunction& entry_of(py::handle builtin, int flags) {
@@ -116,8 +125,7 @@ PyObject* take_address(void* storage, const void* tensor, const auto& plainly) {
     const Address address = paging_adapter->peek_at_address(storage, tensor);
     if (address != Address::kNull) return PyLong_FromVoidPtr(pointer_to(address));
   }
-  paging_adapter->on_address_taken(storage, tensor,
-                                   use == Use::kKeeps ? Adapter::Taker::kKeeps : Adapter::Taker::kLaunches);
+  tell(storage, tensor, use == Use::kKeeps ? Adapter::Taker::kKeeps : Adapter::Taker::kLaunches);
   return plainly();
 }
 
@@ -145,10 +153,12 @@ void intercept_storage_address(py::handle method) {
 
 void bind_addresses(py::module_& module) {
   using Names = std::vector<std::string>;
-  module.def("know_address_takers", [](const Names& compare, const Names& launch, const Names& as_caller) {
+  module.def("know_address_takers", [](const Names& compare, const Names& launch, const Names& take_a_stream,
+                                       const Names& give_current_stream) {
     for (const std::string& name : compare) known_uses[name] = Use::kCompares;
     for (const std::string& name : launch) known_uses[name] = Use::kLaunches;
-    for (const std::string& name : as_caller) known_uses[name] = Use::kAsItsCaller;
+    for (const std::string& name : take_a_stream) known_uses[name] = Use::kIsGivenAStream;
+    for (const std::string& name : give_current_stream) known_uses[name] = Use::kGivesCurrentStream;
   });
   module.def("noticing_exchange_table", [](const py::capsule& table, bool is_read_only) {
     return is_read_only ? intercept_exchange<0>(table) : intercept_exchange<1>(table);
@@ -167,7 +177,7 @@ void bind_addresses(py::module_& module) {
   module.def("keep_address", [](py::handle tensor_or_storage) {
     if (paging_adapter == nullptr) return;
     void* const storage = impl_of(tensor_or_storage.ptr(), storage_impl_getter);
-    storage != nullptr ? paging_adapter->on_address_taken(storage, nullptr, Adapter::Taker::kKeeps)
+    storage != nullptr ? tell(storage, nullptr, Adapter::Taker::kKeeps)
                        : tell(tensor_or_storage.ptr(), Adapter::Taker::kKeeps);
   });
   module.def("prepare_to_swap", [](py::handle tensor) { tell(tensor.ptr(), Adapter::Taker::kSwaps); });

@@ -93,13 +93,13 @@ void Pager::on_free(const Block* block) noexcept {
   // Compiled code may allocate, launch and free with no operator.
   const std::optional<StreamHandle> stream = handle_of(block->lane->stream);
   if (is_watching_) stream ? note_work(*stream) : note_other_streams();
-  if (!block->has_page) return;
-  Page& page = *mover_.pages().at(block);
-  if (is_watching_ && page.is_exposed) {
+  Page* const page = block->has_page ? mover_.pages().at(block).get() : nullptr;
+  if (is_watching_ && ((page != nullptr && page->is_exposed) || may_graph_have(*block))) {
     note_other_streams();
     succeeds([&]() LOWTIDE_UNCHECKED { mover_.avoid(*block); });
   }
-  set_role(page, Role::kUnknown);
+  if (page == nullptr) return;
+  set_role(*page, Role::kUnknown);
   mover_.remove(block);
 }
 

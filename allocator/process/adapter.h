@@ -3,6 +3,7 @@
 #pragma once
 
 #include <functional>
+#include <memory>
 #include <string>
 
 #include "tracker/passes.h"
@@ -43,6 +44,8 @@ class Adapter {
   // For paging. A storage is a StorageImpl. It, or the tensor that it came from, may be null.
   enum class Taker : uint8_t { kLaunches, kKeeps, kSwaps };
   virtual void* storage_of(const void* tensor_impl) const = 0;
+  // Keeps the storage alive while the result lives. Null unless a pager watches its device.
+  virtual std::shared_ptr<void> pin_if_watched(void* storage) const noexcept = 0;
   virtual void on_address_taken(void* storage, const void* tensor_impl, Taker taker) noexcept = 0;
   virtual Address peek_at_address(void* storage, const void* tensor_impl) const = 0;
   // Runs a backward pass or an optimizer's step, with its operators not counted if the pagers allow that.

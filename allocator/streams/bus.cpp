@@ -7,8 +7,8 @@ namespace lowtide {
 Bus::~Bus() {
   for (const Move& each : moves_) succeeds([&] { events_.give_back(each.end); });
   for (int tries = 0; tries < 2; ++tries) events_.destroy_spare();
-  for (StreamHandle stream : streams_) {
-    if (stream != nullptr) try_twice([&] { driver::destroy_stream(stream); });
+  for (const auto& each : streams_) {
+    if (each.second != nullptr) try_twice([&] { driver::destroy_stream(each.second); });
   }
 }
 
@@ -25,7 +25,7 @@ void Bus::order(StreamHandle waiter, StreamHandle stream) {
 driver::Event Bus::copy(Direction direction, Address to, Span from, StreamHandle stream) {
   // The program's own copies get their turn between pieces.
   constexpr size_t kPiece = 32 * kMiB;
-  StreamHandle& own = streams_.at(static_cast<size_t>(direction));
+  StreamHandle& own = streams_[{stream, direction}];
   if (own == nullptr) own = driver::create_stream();
   order(own, stream);
   try {

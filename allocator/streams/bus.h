@@ -1,8 +1,9 @@
-// Copies between the card and host memory, on a stream for each direction, beside the program's work.
+// Copies between the card and host memory, on streams of its own, beside the program's work.
 #pragma once
 
 #include <array>
 #include <deque>
+#include <map>
 
 #include "base/units.h"
 #include "streams/event_pool.h"
@@ -54,7 +55,8 @@ class Bus {
   driver::Gpu& gpu_;
   const Fences& fences_;
   std::deque<Move> moves_;
-  std::array<StreamHandle, 2> streams_{};
+  // Each of the program's streams has its own, or one that is held up would hold up the others.
+  std::map<std::pair<StreamHandle, Direction>, StreamHandle> streams_;
   EventPool events_;
   WaitTimer timer_;
 };

@@ -282,6 +282,44 @@ TEST_F(PagingTest, NoFetchOverwritesAFreedBlockThatASecondStreamStillReads) {
   EXPECT_EQ(lowtide_sim_hazards(), 0);
 }
 
+TEST_F(PagingTest, NoFetchOverwritesAFreedBlockThatAReplayStillReads) {
+  constexpr PoolId kPool{0, 1};
+  StreamHandle side = new_stream();
+  TensorRef input = program.make(kSize);
+  card->begin_pool_scope(
+      kPool, [](StreamHandle) { return true; }, side);
+  card->end_pool_scope(kPool);
+  const TensorRef tensor = activation();
+  const Tensors others = park(tensor);
+  lowtide_sim_order(0, side, nullptr);
+  MadeUpProgram::read(*input, input->address(), side);
+  input.reset();
+  read(tensor);
+  EXPECT_FALSE(tensor->is_on_host());
+  EXPECT_EQ(lowtide_sim_hazards(), 0);
+  card->release_pool(kPool);
+}
+
+TEST_F(PagingTest, AStreamThatIsHeldUpDoesNotHoldUpAnothersCopies) {
+  const std::array streams{new_stream(), new_stream()};
+  const Tensors ends{program.make(kSize), program.make(kSize), program.make(kSize), program.make(kSize)};
+  lowtide_sim_finish();
+  const driver::ContextScope scope(card.gpu());
+  Captures captures;
+  const Fences fences(card.gpu(), captures, std::chrono::seconds(1));
+  Bus bus(card.gpu(), fences);
+  lowtide_sim_block(streams[0]);
+  for (const size_t each : {0, 1}) {
+    const Span from{ends[each]->address(), kSize};
+    const Span to{ends[2 + each]->address(), kSize};
+    bus.join(bus.copy(Bus::Direction::kToHost, to.begin, from, streams[each]), {from, to}, streams[each]);
+  }
+  lowtide_sim_finish();
+  EXPECT_FALSE(bus.have_moves_ended({ends[0]->address(), kSize}));
+  EXPECT_TRUE(bus.have_moves_ended({ends[1]->address(), kSize}));
+  lowtide_sim_unblock(streams[0]);
+}
+
 // While one stream has all the work, a fence is an event on that stream alone.
 TEST_F(PagingTest, FencesCoverTheMovesOfAnIdleStreamsTensors) {
   Tensors busy = activations(kTwice);

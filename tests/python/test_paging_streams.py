@@ -52,6 +52,17 @@ def empty():
     return torch.empty(LENGTH, device="cuda")
 
 
+class Raw:
+    def __init__(self):
+        self.address = torch.cuda.caching_allocator_alloc(4 * LENGTH)
+
+    def __del__(self):
+        torch.cuda.caching_allocator_delete(self.address)
+
+    def clear(self, stream):
+        launch(torch.Tensor.zero_, Place(self.address, torch.float32, (LENGTH,), (1,)), stream=stream)
+
+
 @pytest.mark.parametrize(
     ("make", "clear"),
     [
@@ -59,6 +70,7 @@ def empty():
         (empty, by_address),
         (empty, after_record_stream),
         (inductors_buffer, by_triton),
+        (Raw, Raw.clear),
     ],
 )
 def test_a_second_stream_may_fill_a_new_tensor_whose_block_was_being_copied_out(make, clear):
@@ -95,11 +107,14 @@ def test_what_a_second_stream_has_freed_stays_mapped_while_its_kernel_runs(clear
     assert Meter().hazards() == 0 < Meter().calls("cuMemcpyAsync")
 
 
-@pytest.mark.parametrize("clear", [by_an_operator, by_address])
-def test_streams_may_be_joined_after_a_free_and_before_the_next_allocation(clear):
+@pytest.mark.parametrize(
+    ("make", "clear"),
+    [(empty, by_an_operator), (empty, by_address), (Raw, Raw.clear)],
+)
+def test_streams_may_be_joined_after_a_free_and_before_the_next_allocation(make, clear):
     def program():
-        def hook(gradient):
-            scratch = gradient * 2
+        def hook(_):
+            scratch = make()
             side.wait_stream(torch.cuda.current_stream())
             clear(scratch, side)
             del scratch
@@ -135,14 +150,38 @@ def test_a_launcher_may_be_given_a_stream_that_has_waited_only_for_the_program(l
     assert_as_with_room(program)
 
 
-@pytest.mark.parametrize("caller", ["triton.runtime.jit", "torch._inductor.runtime.triton_heuristics"])
-def test_a_launcher_that_is_given_the_current_stream_keeps_nothing(caller):
+@pytest.mark.parametrize(
+    ("caller", "is_trusted"),
+    [("triton.runtime.jit", True), ("torch._inductor.runtime", True), ("torch.nn.modules.module", False)],
+)
+def test_a_launcher_is_trusted_only_when_it_is_given_the_current_stream(caller, is_trusted):
     start()
     (job := Job()).park()
     launcher = eval("lambda: it.data_ptr()", {"__name__": "triton.backends.nvidia.driver", "it": job.weight})
-    call_from(caller, eval("lambda: launcher()", {"launcher": launcher}))  # Inductor's code has no name.
+    call_from(caller, eval("lambda: launcher()", {"launcher": launcher}))  # Generated code has no name.
     assert not is_parked(job.weight)
-    pass_time(), job.park()
+    pass_time(), job.score(), squeeze()
+    assert is_parked(job.weight) == is_trusted
+
+
+@small_card(CARD, devices=2)
+def test_a_kernel_on_another_device_follows_the_fetch_of_a_weight():
+    start()
+    (job := Job()).park()
+    with torch.cuda.device(1):
+        place = tritons_way(job.weight)
+    launch(torch.Tensor.sqrt_, place, stream=torch.cuda.Stream())
+    torch.cuda.synchronize(), pass_time(), job.score(), squeeze()
+    assert not is_parked(job.weight)
+
+
+def test_what_pytorch_gives_to_a_library_with_no_operator_comes_home_and_stays():
+    start()
+    (job := Job()).park()
+    with pytest.raises((RuntimeError, TypeError)):  # The simulator has no NCCL.
+        torch._C._nccl_all_reduce([job.weight])
+    pass_time(), squeeze()
+    assert not is_parked(job.weight)
 
 
 @pytest.mark.parametrize("clear", [by_an_operator, by_address])

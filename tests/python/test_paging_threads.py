@@ -2,8 +2,10 @@
 
 import _thread
 import contextlib
+import itertools
 import pickle
 import threading
+import time
 from concurrent.futures import Future, ThreadPoolExecutor
 from unittest import mock
 
@@ -11,6 +13,7 @@ import pytest
 import torch
 
 import host_kernels
+from meter import Meter
 from paging import assert_as_with_room, digest, is_parked, is_short, occupy, small_card, start
 from paging_job import CARD, FREE, Job, JobWithMomentum, pass_time, squeeze, warm_up
 from tensors import block
@@ -75,8 +78,8 @@ def test_nothing_moves_while_such_an_operator_is_in_a_hook():
 @pytest.mark.parametrize("where", ["backward", "step"])
 def test_nothing_moves_until_a_part_of_a_step_that_had_room_to_spare_has_ended(where):
     def run_short_and_launch(*places):
-        if not held:
-            held.append(None), torch.cuda.empty_cache(), occupy(CARD - 96)
+        if next(kernels) == 2:
+            torch.cuda.empty_cache(), occupy(CARD - 96)
             with ThreadPoolExecutor(1) as pool:
                 pool.submit(lambda: (squeeze(), pass_time(), squeeze())).result()
             assert not any(map(is_parked, job.layers.parameters()))
@@ -94,7 +97,7 @@ def test_nothing_moves_until_a_part_of_a_step_that_had_room_to_spare_has_ended(w
         assert is_parked(job.weight) == is_short()
         yield job.step(), job.weights()
 
-    job, held, launch = None, [], host_kernels._touch
+    job, kernels, launch = None, itertools.count(), host_kernels._touch
     assert_as_with_room(program)
 
 
@@ -130,6 +133,21 @@ def test_pickling_never_reads_a_block_that_a_weight_has_left():
         yield [digest(pickle.loads(each)) for each in pickles]
 
     launch = host_kernels._touch
+    assert_as_with_room(program)
+
+
+def test_other_threads_run_while_an_address_waits_for_its_fetch():
+    def program():
+        torch.cuda.set_stream(stream := torch.cuda.Stream())
+        (job := Job()).park()
+        with ThreadPoolExecutor(1) as other:
+            other.submit(
+                Meter().block, stream.cuda_stream
+            ).result()  # A receive, whose peer waits for a send.
+            other.submit(time.sleep, 0.2), other.submit(Meter().unblock, stream.cuda_stream)
+            job.weight.data_ptr()
+        yield job.weights()
+
     assert_as_with_room(program)
 
 

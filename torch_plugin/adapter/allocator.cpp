@@ -11,6 +11,7 @@
 #include "adapter/workspaces.h"
 #include "process/accounts.h"
 #include "process/advisor.h"
+#include "process/paging.h"
 
 namespace lowtide::adapter {
 namespace {
@@ -103,7 +104,11 @@ c10::DataPtr Allocator::allocate(size_t bytes) {
 void* Allocator::raw_alloc(size_t bytes) { return allocate(bytes).release_context(); }
 
 void* Allocator::raw_alloc_with_stream(size_t bytes, cudaStream_t stream) {
-  return allocate_block(c10::cuda::current_device(), bytes, stream, nullptr);
+  const c10::DeviceIndex index = c10::cuda::current_device();
+  void* const block = allocate_block(index, bytes, stream, nullptr);
+  // Python's way to get memory for another library.
+  if (Pager* pager = paging::pager_of(index)) succeeds([&] { pager->expose(address_of(block), stream); });
+  return block;
 }
 
 bool owns(void* block) { return process::backing_of(address_of(block)) || uncached::owns(block); }

@@ -128,12 +128,24 @@ class TheAdapter final : public Adapter {
   void* storage_of(const void* tensor_impl) const override {
     return cuda_storage_of(*static_cast<const c10::TensorImpl*>(tensor_impl));
   }
+  std::shared_ptr<void> pin_if_watched(void* storage) const noexcept override {
+    using Strong = c10::intrusive_ptr<c10::StorageImpl>;
+    auto* const it = static_cast<c10::StorageImpl*>(storage);
+    std::shared_ptr<void> pin;
+    if (it != nullptr && it->device_type() == c10::kCUDA && is_watched(*it))
+      succeeds([&] { pin = std::make_shared<Strong>(Strong::reclaim_copy(it)); });
+    return pin;
+  }
   void on_address_taken(void* storage, const void* tensor_impl, Taker taker) noexcept override {
     auto* const it = static_cast<c10::StorageImpl*>(storage);
     if (it == nullptr || it->device_type() != c10::kCUDA) return;
     if (taker == Taker::kSwaps) return let_go_of_views(*it);
-    taker == Taker::kKeeps ? expose(*it)
-                           : adapter::on_address_taken(*it, static_cast<const c10::TensorImpl*>(tensor_impl));
+    // A launcher uses the current device's stream, which is a second one for a peer's tensor.
+    succeeds([&] {
+      const bool is_local = taker == Taker::kLaunches && it->device().index() == c10::cuda::current_device();
+      is_local ? adapter::on_address_taken(*it, static_cast<const c10::TensorImpl*>(tensor_impl))
+               : expose(*it);
+    });
   }
   Address peek_at_address(void* storage, const void* tensor_impl) const override {
     auto& it = *static_cast<c10::StorageImpl*>(storage);

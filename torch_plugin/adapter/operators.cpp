@@ -186,9 +186,7 @@ void on_end(const at::RecordFunction& function, at::ObserverContext* context) {
 
 // A hook may outlast the watch, and an unseen operator would then pass for code that keeps the address.
 void on_write(c10::StorageImpl* storage) {
-  const bool is_watched =
-      (watched_devices & bit_of(static_cast<unsigned char>(storage->device().index()))) != 0;
-  if (is_watched && !unseen::is_in_a_stretch()) on_address_taken(*storage, nullptr);
+  if (is_watched(*storage) && !unseen::is_in_a_stretch()) on_address_taken(*storage, nullptr);
 }
 
 class PagedProgram final : public Program {
@@ -231,6 +229,10 @@ class PagedProgram final : public Program {
 };
 
 }  // namespace
+
+bool is_watched(const c10::StorageImpl& storage) {
+  return (watched_devices & bit_of(static_cast<unsigned char>(storage.device().index()))) != 0;
+}
 
 void on_address_taken(c10::StorageImpl& storage, const c10::TensorImpl* tensor) {
   const int device = static_cast<unsigned char>(storage.device().index());

@@ -8,6 +8,7 @@
 namespace lowtide::adapter {
 
 Program& paged_program();
+bool is_watched(const c10::StorageImpl& storage);  // its device
 
 // For code that may write through the address, and for code that will keep it. The tensor may be null.
 void on_address_taken(c10::StorageImpl& storage, const c10::TensorImpl* tensor);

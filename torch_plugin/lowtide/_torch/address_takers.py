@@ -7,10 +7,14 @@ COMPARE = [
 ]
 # These give it to a kernel on the current stream at once, check its alignment, or tell tied weights by it.
 LAUNCH = [
-    *("torch._dynamo", "torch._functorch._aot_autograd", "torch._inductor", "torch._higher_order_ops"),
-    *("torch._native", "torch._vendor", "torch.nn", "torch.export"),
+    *("torch._dynamo", "torch._functorch._aot_autograd", "torch._higher_order_ops"),
+    *("torch._vendor", "torch.nn", "torch.export"),
     *("torch.distributed.fsdp", "torch.distributed.utils", "torch.distributed.checkpoint"),
     *("triton", "bitsandbytes", "transformers.integrations", "transformers.trainer", "accelerate", "peft"),
 ]
-# These launch on whichever stream they are given, so they are trusted only when one of those calls them.
-AS_CALLER = ["triton.backends", "triton.compiler", "torch.cuda._utils"]
+# These launch on whichever stream they are given, so they are trusted only when one of the next calls them.
+TAKE_A_STREAM = ["triton.backends", "triton.compiler", "torch.cuda._utils"]
+GIVE_CURRENT_STREAM = ["triton.runtime", "torch._inductor", "torch._native"]
+
+# Functions of `torch._C` that use the addresses of their arguments outside any operator.
+BARE_FUNCTIONS = ("_nccl_", "_gds_", "_cuda_jiterator_")

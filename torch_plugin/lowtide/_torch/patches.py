@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import nn
 from torch.optim import Optimizer
+from torch.utils._pytree import tree_leaves
 
 from lowtide._base.errors import LowtideError
 from lowtide._native import core
@@ -78,6 +79,7 @@ def notice_backward_passes(adapter: core.Adapter) -> None:
 @functools.cache
 def prepare_for_paging(adapter: core.Adapter) -> None:
     _notice_taken_addresses(adapter)
+    _notice_bare_functions()
     _let_tensors_be_swapped()
     _let_hooks_start_profilers()
 
@@ -85,7 +87,12 @@ def prepare_for_paging(adapter: core.Adapter) -> None:
 def _notice_taken_addresses(adapter: core.Adapter) -> None:
     """A tensor whose address another library has must not be paged."""
     exports = torch._C._to_dlpack, torch._C._to_dlpack_versioned
-    core.know_address_takers(address_takers.COMPARE, address_takers.LAUNCH, address_takers.AS_CALLER)
+    core.know_address_takers(
+        address_takers.COMPARE,
+        address_takers.LAUNCH,
+        address_takers.TAKE_A_STREAM,
+        address_takers.GIVE_CURRENT_STREAM,
+    )
     core.notice_taken_addresses(adapter, internals.TENSOR, torch._C.StorageBase, *exports)
     for kind in (torch.Tensor, getattr(torch.utils.dlpack, "ReadOnlyTensorWrapper", object)):
         if table := vars(kind).get(name := "__dlpack_c_exchange_api__"):
@@ -111,6 +118,21 @@ def _notice_taken_addresses(adapter: core.Adapter) -> None:
     torch.UntypedStorage._write_file = copy_and_write  # type: ignore[method-assign, assignment]
     torch.Tensor.__cuda_array_interface__ = property(keep_and_describe)  # type: ignore[method-assign, assignment]
     torch.UntypedStorage.__getitem__ = keep_and_index  # type: ignore[method-assign]
+
+
+def _notice_bare_functions() -> None:
+    def keeping(function: Callable[..., object]) -> Callable[..., object]:
+        @functools.wraps(function)
+        def keep_and_call(*arguments: object, **keywords: object) -> object:
+            for each in tree_leaves((arguments, keywords)):
+                core.keep_address(each)
+            return function(*arguments, **keywords)
+
+        return keep_and_call
+
+    for name in dir(torch._C):
+        if name.startswith(address_takers.BARE_FUNCTIONS):
+            setattr(torch._C, name, keeping(getattr(torch._C, name)))
 
 
 def _let_tensors_be_swapped() -> None:
