@@ -164,8 +164,8 @@ BREAKAGES = {
     ),
     "paging: fetch into a block that a second stream still reads": (
         "paging/mover.cpp",
-        "return until <= fences.safe();",
-        "return true;",
+        "if (until == Epoch::kNeverUsed) return true;",
+        "if (until <= fences.now()) return true;",
     ),
     "paging: fetch into a block that a graph still reads": (
         "paging/pager.cpp",

@@ -13,8 +13,8 @@ Adapter* paging_adapter = nullptr;
 PyObject* tensor_impl_getter = nullptr;
 PyObject* storage_impl_getter = nullptr;
 
-// What the Python code of a package or module does with an address.
-enum class Use : uint8_t { kCompares, kLaunches, kKeeps, kIsGivenAStream, kGivesCurrentStream };
+// What the Python code of a package or module does with an address. See _torch/address_takers.py.
+enum class Use : uint8_t { kLocates, kCompares, kLaunches, kTakesAStream, kGivesCurrentStream, kKeeps };
 auto& known_uses = *new std::map<std::string, Use, std::less<>>;
 
 // An address is a plain number, so unknown code may do anything with it. Generated code has no name.
@@ -28,15 +28,21 @@ Use use_by(PyObject* globals, Use if_nameless) {
   }
 }
 
-Use use_by_caller() {
-  Use use = use_by(PyEval_GetGlobals(), Use::kKeeps);
-  if (use != Use::kIsGivenAStream) return use == Use::kGivesCurrentStream ? Use::kLaunches : use;
+bool is_given_current_stream() {
+  Use use = Use::kTakesAStream;
   succeeds([&] {
     auto frame = py::reinterpret_borrow<py::object>(reinterpret_cast<PyObject*>(PyEval_GetFrame()));
-    while (use == Use::kIsGivenAStream && !(frame = frame.attr(interned<"f_back">())).is_none())
+    while (use == Use::kTakesAStream && !(frame = frame.attr(interned<"f_back">())).is_none())
       use = use_by(frame.attr(interned<"f_globals">()).ptr(), use);
   });
-  return use == Use::kGivesCurrentStream ? Use::kLaunches : Use::kKeeps;
+  return use == Use::kGivesCurrentStream;
+}
+
+Adapter::Taker taker_for(Use use) {
+  using Taker = Adapter::Taker;
+  if (use == Use::kTakesAStream)
+    return is_given_current_stream() ? Taker::kLaunchesOnCurrentDevice : Taker::kKeeps;
+  return use == Use::kKeeps ? Taker::kKeeps : Taker::kLaunches;
 }
 
 // Null if the object is of another type, as the built-in will say.
@@ -120,12 +126,12 @@ py::capsule intercept_exchange(const py::capsule& table) {
 
 // The tensor may be null. A write hook would not do: it misses a const address, and a second thread's.
 PyObject* take_address(void* storage, const void* tensor, const auto& plainly) {
-  const Use use = use_by_caller();
-  if (use == Use::kCompares && storage != nullptr) {
-    const Address address = paging_adapter->peek_at_address(storage, tensor);
+  const Use use = use_by(PyEval_GetGlobals(), Use::kKeeps);
+  if ((use == Use::kLocates || use == Use::kCompares) && storage != nullptr) {
+    const Address address = paging_adapter->peek_at_address(storage, tensor, use == Use::kCompares);
     if (address != Address::kNull) return PyLong_FromVoidPtr(pointer_to(address));
   }
-  tell(storage, tensor, use == Use::kKeeps ? Adapter::Taker::kKeeps : Adapter::Taker::kLaunches);
+  tell(storage, tensor, taker_for(use));
   return plainly();
 }
 
@@ -149,16 +155,25 @@ void intercept_storage_address(py::handle method) {
   });
 }
 
+// PyTorch replaces the block with no operator, and copies from its bare address.
+void intercept_resize(py::handle method) {
+  static PyCFunction plainly = nullptr;
+  if (plainly != nullptr) return;
+  plainly = std::exchange(entry_of(method, METH_O), [](PyObject* storage, PyObject* size) {
+    const bool frees = PyLong_Check(size) && PyObject_IsTrue(size) == 0;
+    tell(impl_of(storage, storage_impl_getter), nullptr,
+         frees ? Adapter::Taker::kFrees : Adapter::Taker::kKeeps);
+    return plainly(storage, size);
+  });
+}
+
 }  // namespace
 
 void bind_addresses(py::module_& module) {
-  using Names = std::vector<std::string>;
-  module.def("know_address_takers", [](const Names& compare, const Names& launch, const Names& take_a_stream,
-                                       const Names& give_current_stream) {
-    for (const std::string& name : compare) known_uses[name] = Use::kCompares;
-    for (const std::string& name : launch) known_uses[name] = Use::kLaunches;
-    for (const std::string& name : take_a_stream) known_uses[name] = Use::kIsGivenAStream;
-    for (const std::string& name : give_current_stream) known_uses[name] = Use::kGivesCurrentStream;
+  module.def("know_address_takers", [](const std::vector<std::vector<std::string>>& by_use) {
+    for (size_t use = 0; use < by_use.size(); ++use) {
+      for (const std::string& name : by_use[use]) known_uses[name] = static_cast<Use>(use);
+    }
   });
   module.def("noticing_exchange_table", [](const py::capsule& table, bool is_read_only) {
     return is_read_only ? intercept_exchange<0>(table) : intercept_exchange<1>(table);
@@ -173,6 +188,7 @@ void bind_addresses(py::module_& module) {
     intercept_tensor_address<0>(tensor.attr("data_ptr"));
     intercept_tensor_address<1>(py::getattr(tensor, "const_data_ptr", py::none()));
     intercept_storage_address(storage.attr("data_ptr"));
+    intercept_resize(storage.attr("resize_"));
   });
   module.def("keep_address", [](py::handle tensor_or_storage) {
     if (paging_adapter == nullptr) return;

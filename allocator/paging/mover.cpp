@@ -55,6 +55,7 @@ void Mover::release(Page& page, Block* block) noexcept {
   if (page.block == nullptr || !page.keeps_address || arena.parked() == nullptr)
     return arena.give_back(block, block->freed_in);
   arena.parked()->add(page.home = block);
+  if (page.identity == Address::kNull) page.identity = block->address;
 }
 
 void Mover::follow_moves(const Page& page, StreamHandle stream) noexcept {

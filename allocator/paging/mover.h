@@ -24,10 +24,11 @@ namespace lowtide {
 struct Page {
   Block* block = nullptr;  // that the storage points at. Null once it has been freed
   StreamHandle stream = nullptr;
-  std::unique_ptr<Storage> storage;  // null if it may never move
-  Block* copy = nullptr;             // on the other side, with the same values
-  driver::Event arrival = nullptr;   // of the copy, until the stream has waited for it
-  Block* home = nullptr;             // its own addresses, while it is parked
+  std::unique_ptr<Storage> storage;   // null if it may never move
+  Block* copy = nullptr;              // on the other side, with the same values
+  driver::Event arrival = nullptr;    // of the copy, until the stream has waited for it
+  Block* home = nullptr;              // its own addresses, while it is parked
+  Address identity = Address::kNull;  // see Pager::identity_of
   bool keeps_address = false;
   bool is_exposed = false;
   bool is_moving = false;  // by a thread that has released the lock

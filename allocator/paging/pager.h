@@ -35,12 +35,16 @@ class Pager {
   // With no role, it is the state of an optimizer that may keep its address.
   void claim(const Operand& tensor, Role role, bool is_trained = false);
   // These two fetch it if need be. The first gives the address to any stream, so it waits for its moves.
-  void expose(Address block, StreamHandle stream);
+  void expose(Whereabouts block, StreamHandle stream);
   void on_address_taken(const Operand& tensor, StreamHandle stream, const Holds* running);
   // Its address has been taken already.
   void keep_in_place(Address block);
-  bool is_activation(Address block) const;
-  bool is_on_host(Address block) const;
+  // A living storage is about to give up its block, which no other thread may swap meanwhile.
+  void before_free(Whereabouts block);
+  // For code that tells tensors apart by their addresses. No move changes it, and no other tensor has it.
+  Address identity_of(Whereabouts block);
+  bool is_activation(Whereabouts block) const;
+  bool is_on_host(Whereabouts block) const;
   PagingSummary summary() const;
 
   // Those while it is. This one says whether it still is.
@@ -103,9 +107,9 @@ class Pager {
   Outlook outlook(std::span<const Pageable> tensors) const LOWTIDE_REQUIRES(mutex_);
 
   // pager_operators.cpp
-  PageRef known_page(Address address) const LOWTIDE_REQUIRES(mutex_);
-  PageRef page_at(Address address, bool* is_new = nullptr) LOWTIDE_REQUIRES(mutex_);
-  PageRef exposed_page_at(Address address) LOWTIDE_REQUIRES(mutex_);
+  PageRef known_page(Whereabouts where) const LOWTIDE_REQUIRES(mutex_);
+  PageRef page_at(Whereabouts where, bool* is_new = nullptr) LOWTIDE_REQUIRES(mutex_);
+  PageRef exposed_page_at(Whereabouts where) LOWTIDE_REQUIRES(mutex_);
   void count_operator(const Operator& op, bool has_operands) LOWTIDE_REQUIRES(mutex_);
   static bool hold(const PageRef& page, Holds& holds);
   void use(Page& page, Operand::Access access, StreamHandle stream, size_t own_holds)
@@ -159,6 +163,7 @@ class Pager {
   bool is_surprised_ = false;
   bool is_in_step_ = false;
   std::vector<Taken> taken_;
+  Address next_identity_{uintptr_t{1} << 60};  // where no memory can be
 
   size_t capacity_ = 0;  // what the program's tensors can have of the card
   std::array<size_t, 5> bytes_by_role_{};

@@ -12,14 +12,14 @@ constexpr uint64_t kQuietOperators = uint64_t{1} << 14;
 
 }  // namespace
 
-PageRef Pager::known_page(Address address) const {
-  const Block* block = blocks_.find(address);
+PageRef Pager::known_page(Whereabouts where) const {
+  const Block* block = blocks_.find(where.address());
   return block != nullptr && block->has_page ? mover_.pages().at(block) : nullptr;
 }
 
 // Null for what is too small to be worth a copy, or in a pool.
-PageRef Pager::page_at(Address address, bool* is_new) {
-  Block* block = blocks_.find(address);
+PageRef Pager::page_at(Whereabouts where, bool* is_new) {
+  Block* block = blocks_.find(where.address());
   if (block == nullptr) return nullptr;
   if (block->has_page) return mover_.pages().at(block);
   const Category& category = arena_of(*block).category();
@@ -32,9 +32,9 @@ PageRef Pager::page_at(Address address, bool* is_new) {
 }
 
 // Even a block that never moves has one, so that its free tells of other streams.
-PageRef Pager::exposed_page_at(Address address) {
-  if (PageRef page = page_at(address)) return page;
-  Block* block = blocks_.find(address);
+PageRef Pager::exposed_page_at(Whereabouts where) {
+  if (PageRef page = page_at(where)) return page;
+  Block* block = blocks_.find(where.address());
   PageRef page = block != nullptr ? mover_.add(block) : nullptr;
   if (page != nullptr) page->is_exposed = true;
   return page;
@@ -207,19 +207,34 @@ void Pager::on_address_taken(const Operand& tensor, StreamHandle stream, const H
   use(*page, Access::kTake, stream, 1);
 }
 
-bool Pager::is_activation(Address block) const {
+void Pager::before_free(Whereabouts block) {
+  const Lock lock(mutex_);
+  if (const PageRef page = known_page(block)) ++page->holds;
+}
+
+Address Pager::identity_of(Whereabouts block) {
+  const Lock lock(mutex_);
+  const PageRef page = is_watching_ ? page_at(block) : known_page(block);
+  if (page == nullptr) return block.address();
+  page->keeps_address = true;
+  if (page->identity != Address::kNull) return page->identity;
+  if (!page->is_on_host() || page->is_exposed) return page->identity = page->block->address;
+  return page->identity = std::exchange(next_identity_, next_identity_ + page->block->size);
+}
+
+bool Pager::is_activation(Whereabouts block) const {
   const Lock lock(mutex_);
   const PageRef page = known_page(block);
   return page != nullptr && page->uses.role == Role::kActivation;
 }
 
-bool Pager::is_on_host(Address block) const {
+bool Pager::is_on_host(Whereabouts block) const {
   const Lock lock(mutex_);
   const PageRef page = known_page(block);
   return page != nullptr && page->is_on_host();
 }
 
-void Pager::expose(Address block, StreamHandle stream) {
+void Pager::expose(Whereabouts block, StreamHandle stream) {
   const Lock lock(mutex_);
   const PageRef page = exposed_page_at(block);
   if (page == nullptr) return;

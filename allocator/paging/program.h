@@ -48,6 +48,20 @@ class Program {
   ~Program() = default;
 };
 
+// Where a storage is. Another thread may move it until the device's lock is held, so it is read only then.
+class Whereabouts {
+ public:
+  Whereabouts(Address fixed = Address::kNull) : fixed_(fixed) {}  // NOLINT(google-explicit-constructor)
+  Whereabouts(const void* storage, Address (*read)(const void*)) : storage_(storage), read_(read) {}
+
+  Address address() const { return read_ != nullptr ? read_(storage_) : fixed_; }
+
+ private:
+  Address fixed_ = Address::kNull;
+  const void* storage_ = nullptr;
+  Address (*read_)(const void*) = nullptr;
+};
+
 struct Operand {
   enum class Access : uint8_t {
     kRead,
@@ -57,7 +71,7 @@ struct Operand {
   };
 
   const void* tensor = nullptr;
-  Address block = Address::kNull;
+  Whereabouts block;
   Access access = Access::kRead;
 };
 

@@ -42,12 +42,13 @@ class Adapter {
   virtual std::string take_explanation() = 0;
 
   // For paging. A storage is a StorageImpl. It, or the tensor that it came from, may be null.
-  enum class Taker : uint8_t { kLaunches, kKeeps, kSwaps };
+  enum class Taker : uint8_t { kLaunches, kLaunchesOnCurrentDevice, kKeeps, kSwaps, kFrees };
   virtual void* storage_of(const void* tensor_impl) const = 0;
   // Keeps the storage alive while the result lives. Null unless a pager watches its device.
   virtual std::shared_ptr<void> pin_if_watched(void* storage) const noexcept = 0;
   virtual void on_address_taken(void* storage, const void* tensor_impl, Taker taker) noexcept = 0;
-  virtual Address peek_at_address(void* storage, const void* tensor_impl) const = 0;
+  // With no fetch: where it is now, or its Pager::identity_of. Null if PyTorch has to answer.
+  virtual Address peek_at_address(void* storage, const void* tensor_impl, bool as_identity) const = 0;
   // Runs a backward pass or an optimizer's step, with its operators not counted if the pagers allow that.
   virtual void run_as_a_stretch(const std::function<void()>& work) const = 0;
 

@@ -211,7 +211,7 @@ TEST_F(PagingTest, AnAddressThatWasTakenStaysGoodUntilTheLaunchAndIsReturnedTo) 
 
 TEST_F(PagingTest, WhatIsInUseOrKeptElsewhereNeverMoves) {
   StreamHandle side = new_stream();
-  const Tensors fixed = activations(8);
+  const Tensors fixed = activations(9);
   Pager::Holds of_node;
   program.begin_node(-1, &of_node);  // fixed[0] has the number after its own
   const MadeUpProgram::Running running(program, {.reads = {fixed[1]}});
@@ -222,13 +222,14 @@ TEST_F(PagingTest, WhatIsInUseOrKeptElsewhereNeverMoves) {
   lowtide_sim_order(0, side, nullptr);
   program.run({.reads = {fixed[6]}, .stream = side});
   lowtide_sim_order(0, nullptr, side);
+  program.pager().before_free(fixed[7]->where());
   const TensorRef small = program.run({.result = kMiB, .phase = Phase::kRecorded});
   const TensorRef of_no_role = program.run({.result = kSize});
 
   const Tensors others = activations(kTwice);
-  for (size_t index = 0; index < 7; ++index) EXPECT_EQ(fixed[index]->cell->moves, 0) << index;
+  for (size_t index = 0; index < 8; ++index) EXPECT_EQ(fixed[index]->cell->moves, 0) << index;
   EXPECT_EQ(small->cell->moves + of_no_role->cell->moves, 0);
-  EXPECT_TRUE(fixed[7]->is_on_host());
+  EXPECT_TRUE(fixed[8]->is_on_host());
   EXPECT_GE(program.pager().summary().left_alone, 6 * kSize);
   program.pager().end_holds(of_node);
 }
@@ -341,6 +342,9 @@ TEST_F(PagingTest, FencesCoverAKernelThatAnotherThreadLaunchesLate) {
     late.emplace(program, MadeUpProgram::Call{.writes = {tensor}, .stream = tensor->stream});
   }).join();
   for (int count = 0; count < 4; ++count) busy.push_back(activation()), lowtide_sim_finish();
+  const size_t over_the_context = lowtide_sim_calls("cuCtxRecordEvent");
+  busy.push_back(activation());
+  EXPECT_GT(lowtide_sim_calls("cuCtxRecordEvent"), over_the_context);
   late->finish();
   late.reset(), tensor.reset();
   EXPECT_TRUE(are_whole(activations(8)));
@@ -434,6 +438,31 @@ TEST_F(PagingTest, NoFetchBeginsOfATensorThatAnotherThreadIsAboutToWrite) {
   writer->finish();
   writer.reset();
   read(tensor);
+}
+
+TEST_F(PagingTest, AnOperandMayMoveWhileItsOperatorWaitsForTheLock) {
+  const TensorRef tensor = activation();
+  const std::array operands{Operand{tensor.get(), tensor->where()}};
+  Tensors others = park(tensor);
+  Pager::Holds holds;
+  program.pager().begin_operator({}, operands, holds);
+  others = activations(kTwice);
+  EXPECT_FALSE(tensor->is_on_host());
+  program.pager().end_holds(holds);
+}
+
+TEST_F(PagingTest, NoMoveChangesATensorsIdentityOrGivesItToAnother) {
+  Tensors tensors = activations(kTwice);
+  tensors.push_back(used_weight());
+  const auto identities = [&] {
+    std::vector<Address> found;
+    for (const TensorRef& each : tensors) found.push_back(program.pager().identity_of(each->where()));
+    return found;
+  };
+  const std::vector<Address> before = identities();
+  EXPECT_EQ(std::set(before.begin(), before.end()).size(), tensors.size());
+  for (const TensorRef& each : tensors) read(each);
+  EXPECT_EQ(identities(), before);
 }
 
 TEST_F(PagingTest, AnOperatorThatIsCountedLateMayWriteToAnyTensor) {

@@ -45,9 +45,9 @@ MadeUpProgram::Running::Running(MadeUpProgram& program, Call call)
   if (op_.phase == Operator::Phase::kRecorded) ++program_.next_node_;
   std::vector<Operand> inputs;
   inputs.reserve(call_.reads.size() + call_.writes.size());
-  for (const TensorRef& each : call_.reads) inputs.push_back({each.get(), each->address()});
+  for (const TensorRef& each : call_.reads) inputs.push_back({each.get(), each->where()});
   for (const TensorRef& each : call_.writes)
-    inputs.push_back({each.get(), each->address(), Operand::Access::kWrite});
+    inputs.push_back({each.get(), each->where(), Operand::Access::kWrite});
   // PyTorch swallows an observer's errors, and runs the operator all the same.
   if (is_seen_) succeeds([&] { program_.pager().begin_operator(op_, inputs, holds_); });
   for (const TensorRef& each : call_.reads) addresses_.push_back(each->address());
@@ -91,7 +91,7 @@ void MadeUpProgram::claim(const TensorRef& tensor, Role role, bool is_trained) {
 
 Address MadeUpProgram::take_address(Tensor& tensor, const Pager::Holds* running) {
   if (tensor.cell->has_hook.exchange(false) && is_watched())
-    succeeds([&] { pager().on_address_taken({nullptr, tensor.address()}, tensor.stream, running); });
+    succeeds([&] { pager().on_address_taken({nullptr, tensor.where()}, tensor.stream, running); });
   return tensor.address();
 }
 

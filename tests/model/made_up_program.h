@@ -25,6 +25,9 @@ class MadeUpProgram final : public Program {
     ~Tensor();
 
     Address address() const { return cell->address; }
+    Whereabouts where() const {
+      return {this, [](const void* it) { return static_cast<const Tensor*>(it)->address(); }};
+    }
     bool is_on_host() const { return device.backing_of(address())->pool == kSpillPool; }
     bool is_whole() const { return intact(address(), bytes, value); }
 

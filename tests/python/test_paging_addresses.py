@@ -182,6 +182,20 @@ def test_a_saved_tensor_that_is_known_by_its_address_may_be_changed():
     assert_as_with_room(program)
 
 
+def test_a_saver_knows_each_weight_by_one_number_wherever_it_is():
+    def numbers():
+        return [call_from("safetensors.torch", each.data_ptr) for each in job.layers.parameters()]
+
+    start()
+    job = Job(depth=40)
+    job.score()
+    before = numbers()
+    assert len(set(before)) == len(before) and any(map(is_parked, job.layers.parameters()))
+    for layer in job.layers[::4]:
+        layer(job.input), squeeze()
+        assert numbers() == before
+
+
 def test_saving_a_model_that_is_larger_than_the_card_leaves_no_weight_in_host_memory(tmp_path):
     import safetensors.torch
 

@@ -48,6 +48,10 @@ def unseen(tensor, stream):
     launch(torch.Tensor.zero_, Place.of(tensor), stream=stream)
 
 
+def tritons_launcher(tensor):
+    return eval("lambda: it.data_ptr()", {"__name__": "triton.backends.nvidia.driver", "it": tensor})
+
+
 def empty():
     return torch.empty(LENGTH, device="cuda")
 
@@ -157,7 +161,7 @@ def test_a_launcher_may_be_given_a_stream_that_has_waited_only_for_the_program(l
 def test_a_launcher_is_trusted_only_when_it_is_given_the_current_stream(caller, is_trusted):
     start()
     (job := Job()).park()
-    launcher = eval("lambda: it.data_ptr()", {"__name__": "triton.backends.nvidia.driver", "it": job.weight})
+    launcher = tritons_launcher(job.weight)
     call_from(caller, eval("lambda: launcher()", {"launcher": launcher}))  # Generated code has no name.
     assert not is_parked(job.weight)
     pass_time(), job.score(), squeeze()
@@ -169,7 +173,7 @@ def test_a_kernel_on_another_device_follows_the_fetch_of_a_weight():
     start()
     (job := Job()).park()
     with torch.cuda.device(1):
-        place = tritons_way(job.weight)
+        place = Place.of(job.weight, call_from("triton.runtime.jit", tritons_launcher(job.weight)))
     launch(torch.Tensor.sqrt_, place, stream=torch.cuda.Stream())
     torch.cuda.synchronize(), pass_time(), job.score(), squeeze()
     assert not is_parked(job.weight)
@@ -197,6 +201,18 @@ def test_a_second_stream_does_not_wait_for_the_first_over_a_tensor_that_never_mo
     Meter().unblock(main.cuda_stream)
     loss.backward()
     assert Meter().hazards() == 0 < Meter().calls("cuMemcpyAsync")
+
+
+def test_a_storage_may_grow_on_a_second_stream():
+    def program():
+        job = Job(depth=20)
+        job.score(), torch.cuda.synchronize()
+        with torch.cuda.stream(side := torch.cuda.Stream()):
+            for layer in reversed(job.layers):
+                layer.weight.untyped_storage().resize_(16 * LENGTH), side.synchronize()
+        yield job.weights()
+
+    assert_as_with_room(program)
 
 
 def test_an_external_stream_may_be_destroyed_once_it_is_synchronised():

@@ -2,6 +2,7 @@
 
 import _thread
 import contextlib
+import functools
 import itertools
 import pickle
 import threading
@@ -114,6 +115,31 @@ def test_a_profiler_sees_a_backward_pass_that_has_room_to_spare():
     in_hook = set()
     job.step()
     assert "aten::neg" in in_hook
+
+
+def test_a_profiler_that_a_signal_starts_in_a_step_outlasts_it():
+    start()
+    warm_up(job := JobWithMomentum())
+    profile, prepare = (
+        torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]),
+        job.optimizer._init_group,
+    )
+    with mock.patch.object(job.optimizer, "_init_group", lambda *it: (profile.start(), prepare(*it))[1]):
+        job.step()
+    job.step(), profile.stop()
+    assert "aten::tanh" in {each.name for each in profile.events()}
+
+
+def test_work_that_outlasts_a_backward_pass_holds_up_no_paging(tmp_path):
+    """DDP keeps Gloo's work, and that keeps the state of the thread that began it."""
+    start()
+    torch.distributed.init_process_group("gloo", init_method=f"file://{tmp_path}/store", rank=0, world_size=1)
+    wrap = functools.partial(torch.nn.parallel.DistributedDataParallel, find_unused_parameters=True)
+    warm_up(job := Job(wrap=wrap, depth=6))
+    torch.cuda.empty_cache(), occupy(CARD - 96)
+    with torch.no_grad():
+        squeeze(), job.layers(job.input), pass_time(), [block(8) for _ in range(12)]
+    assert is_parked(job.weight)
 
 
 def test_pickling_never_reads_a_block_that_a_weight_has_left():

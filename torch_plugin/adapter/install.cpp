@@ -140,19 +140,25 @@ class TheAdapter final : public Adapter {
     auto* const it = static_cast<c10::StorageImpl*>(storage);
     if (it == nullptr || it->device_type() != c10::kCUDA) return;
     if (taker == Taker::kSwaps) return let_go_of_views(*it);
-    // A launcher uses the current device's stream, which is a second one for a peer's tensor.
+    if (taker == Taker::kFrees) return before_free(*it);
+    // A peer's stream is a second one.
     succeeds([&] {
-      const bool is_local = taker == Taker::kLaunches && it->device().index() == c10::cuda::current_device();
+      const bool is_local =
+          taker == Taker::kLaunches ||
+          (taker == Taker::kLaunchesOnCurrentDevice && it->device().index() == c10::cuda::current_device());
       is_local ? adapter::on_address_taken(*it, static_cast<const c10::TensorImpl*>(tensor_impl))
                : expose(*it);
     });
   }
-  Address peek_at_address(void* storage, const void* tensor_impl) const override {
+  Address peek_at_address(void* storage, const void* tensor_impl, bool as_identity) const override {
     auto& it = *static_cast<c10::StorageImpl*>(storage);
     const auto* const tensor = static_cast<const c10::TensorImpl*>(tensor_impl);
     const bool is_plain = tensor == nullptr || (facts_of(*tensor).device >= 0 && tensor->numel() > 0);
     if (it.device_type() != c10::kCUDA || block_of(it) == Address::kNull || !is_plain) return Address::kNull;
-    return block_of(it) + (tensor != nullptr ? tensor->storage_offset() * tensor->itemsize() : 0);
+    Address start = block_of(it);
+    if (Pager* pager = as_identity ? paging::pager_of(it.device().index()) : nullptr)
+      succeeds([&] { start = pager->identity_of(whereabouts_of(it)); });
+    return start + (tensor != nullptr ? tensor->storage_offset() * tensor->itemsize() : 0);
   }
   void run_as_a_stretch(const std::function<void()>& work) const override { unseen::run_as_a_stretch(work); }
 

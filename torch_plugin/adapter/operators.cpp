@@ -69,7 +69,7 @@ std::vector<Operand> operands_on(int device, std::span<const c10::IValue> values
       for_each_part(tensor, [&](const c10::TensorImpl& part) {
         c10::StorageImpl* const storage = cuda_storage_of(part);
         if (storage != nullptr && storage->device().index() == device)
-          found.push_back({&part, block_of(*storage), schema.access_of(index)});
+          found.push_back({&part, whereabouts_of(*storage), schema.access_of(index)});
       });
     });
   }
@@ -246,10 +246,10 @@ void on_address_taken(c10::StorageImpl& storage, const c10::TensorImpl* tensor) 
     // An optimizer may put it in a table, and use that for any number of steps.
     // But what cannot be fetched now would be in host memory for good.
     if (launcher == nullptr && current_label().phase == Phase::kOptimizer &&
-        !(pager->is_on_host(block_of(storage)) && has_extension_on_stack())) {
+        !(pager->is_on_host(whereabouts_of(storage)) && has_extension_on_stack())) {
       return expose(storage);
     }
-    pager->on_address_taken({tensor, block_of(storage)}, stream_on(device),
+    pager->on_address_taken({tensor, whereabouts_of(storage)}, stream_on(device),
                             launcher != nullptr ? &launcher->holds[device] : nullptr);
   });
 }
@@ -258,13 +258,18 @@ void expose(c10::StorageImpl& storage) {
   const int device = static_cast<unsigned char>(storage.device().index());
   Pager* const pager = paging::pager_of(device);
   if (pager == nullptr) return;
-  succeeds([&] { pager->expose(block_of(storage), stream_on(device)); });
+  succeeds([&] { pager->expose(whereabouts_of(storage), stream_on(device)); });
+}
+
+void before_free(c10::StorageImpl& storage) {
+  Pager* const pager = paging::pager_of(static_cast<unsigned char>(storage.device().index()));
+  if (pager != nullptr) pager->before_free(whereabouts_of(storage));
 }
 
 void let_go_of_views(c10::StorageImpl& storage) {
   const Pager* const pager = paging::pager_of(static_cast<unsigned char>(storage.device().index()));
   // Without them, nothing would show that the program holds an activation.
-  if (pager != nullptr && pager->is_activation(block_of(storage))) expose(storage);
+  if (pager != nullptr && pager->is_activation(whereabouts_of(storage))) expose(storage);
 }
 
 Program& paged_program() {

@@ -13,6 +13,7 @@ bool is_watched(const c10::StorageImpl& storage);  // its device
 // For code that may write through the address, and for code that will keep it. The tensor may be null.
 void on_address_taken(c10::StorageImpl& storage, const c10::TensorImpl* tensor);
 void expose(c10::StorageImpl& storage);
+void before_free(c10::StorageImpl& storage);
 // Of the pager's weak references to its tensors.
 void let_go_of_views(c10::StorageImpl& storage);
 

@@ -24,4 +24,9 @@ using WriteHook = void (*)(c10::StorageImpl*);
 
 std::unique_ptr<Storage> weak_storage_of(const c10::TensorImpl& tensor, WriteHook hook);
 
+inline Whereabouts whereabouts_of(c10::StorageImpl& storage) {
+  return {&storage,
+          [](const void* it) { return block_of(*static_cast<c10::StorageImpl*>(const_cast<void*>(it))); }};
+}
+
 }  // namespace lowtide::adapter

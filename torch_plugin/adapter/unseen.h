@@ -70,14 +70,18 @@ inline void on_end(const at::RecordFunction& function, at::ObserverContext* /*co
   for_each_pager(std::exchange(own.counted, 0), [](int, Pager& pager) { --pager.unseen_operators; });
 }
 
-// Autograd's threads and TorchScript's forks take on their caller's state, with RecordFunction off. So the
-// stretch is in that state too, and lasts while any of them may run.
+// Autograd's threads, TorchScript's forks and Gloo's work take on their caller's state, with RecordFunction
+// off. So the stretch is in that state too, and lasts while any of them may run.
 struct Stretch final : c10::DebugInfoBase {
   static inline const auto kKind = c10::DebugInfoKind::TEST_INFO_2;  // which PyTorch leaves unused
-  std::shared_ptr<void> count;
-};
+  static inline std::atomic<size_t> living{0};
 
-inline bool is_in_a_stretch() { return c10::ThreadLocalDebugInfo::get(Stretch::kKind) != nullptr; }
+  ~Stretch() override { --living; }
+
+  // One that is kept until the next would hold up paging for as long, so there the operators are counted.
+  const bool is_alone = living++ == 0;
+  std::shared_ptr<void> count;  // null if they are
+};
 
 // A profiler must miss nothing.
 inline bool is_the_only_callback() {
@@ -89,17 +93,26 @@ inline bool is_the_only_callback() {
 }
 
 inline void run_as_a_stretch(const std::function<void()>& work) {
-  std::optional<c10::DebugInfoGuard> inherited;
-  succeeds([&] {
-    if (paged_devices == 0 || !is_the_only_callback()) return;
-    const auto stretch = std::make_shared<Stretch>();
-    stretch->count = paging::begin_unseen_stretch();
-    if (stretch->count != nullptr) inherited.emplace(Stretch::kKind, stretch);
+  using Infos = c10::ThreadLocalDebugInfo;
+  // A profiler's state is on the same stack, and must be on top when it stops.
+  if (paged_devices == 0 || Infos::get(c10::DebugInfoKind::PROFILER_STATE) != nullptr) return work();
+  std::shared_ptr<Stretch> stretch;
+  const std::shared_ptr<Infos> before = Infos::current();
+  const bool is_ready = succeeds([&] {
+    stretch = std::make_shared<Stretch>();
+    if (stretch->is_alone && is_the_only_callback()) stretch->count = paging::begin_unseen_stretch();
+    Infos::_push(Stretch::kKind, stretch);
   });
-  if (!inherited) return work();
-  const at::DisableRecordFunctionGuard off;
+  if (!is_ready) return work();
+  const Finally afterwards([&, own = Infos::current()] {
+    Infos::current() == own ? Infos::_forceCurrentDebugInfo(before) : stretch->count.reset();
+  });
+  std::optional<at::DisableRecordFunctionGuard> off;
+  if (stretch->count != nullptr) off.emplace();
   work();
 }
+
+inline bool is_in_a_stretch() { return Pager::unseen_stretches != 0 && !at::isRecordFunctionEnabled(); }
 
 }  // namespace unseen
 }  // namespace lowtide::adapter

@@ -87,12 +87,7 @@ def prepare_for_paging(adapter: core.Adapter) -> None:
 def _notice_taken_addresses(adapter: core.Adapter) -> None:
     """A tensor whose address another library has must not be paged."""
     exports = torch._C._to_dlpack, torch._C._to_dlpack_versioned
-    core.know_address_takers(
-        address_takers.COMPARE,
-        address_takers.LAUNCH,
-        address_takers.TAKE_A_STREAM,
-        address_takers.GIVE_CURRENT_STREAM,
-    )
+    core.know_address_takers(address_takers.BY_USE)
     core.notice_taken_addresses(adapter, internals.TENSOR, torch._C.StorageBase, *exports)
     for kind in (torch.Tensor, getattr(torch.utils.dlpack, "ReadOnlyTensorWrapper", object)):
         if table := vars(kind).get(name := "__dlpack_c_exchange_api__"):
