@@ -14,7 +14,15 @@ PyObject* tensor_impl_getter = nullptr;
 PyObject* storage_impl_getter = nullptr;
 
 // What the Python code of a package or module does with an address. See _torch/address_takers.py.
-enum class Use : uint8_t { kLocates, kCompares, kLaunches, kTakesAStream, kGivesCurrentStream, kKeeps };
+enum class Use : uint8_t {
+  kLocates,
+  kCompares,
+  kLaunches,
+  kTakesAStream,
+  kGivesCurrentStream,
+  kForwards,
+  kKeeps
+};
 auto& known_uses = *new std::map<std::string, Use, std::less<>>;
 
 // An address is a plain number, so unknown code may do anything with it. Generated code has no name.
@@ -38,8 +46,12 @@ bool is_given_current_stream() {
   return use == Use::kGivesCurrentStream;
 }
 
+// Of the data_ptr() that is under way, which `__torch_function__` may call again.
+constinit thread_local Adapter::Taker outer_taker = Adapter::Taker::kKeeps;
+
 Adapter::Taker taker_for(Use use) {
   using Taker = Adapter::Taker;
+  if (use == Use::kForwards) return outer_taker;
   if (use == Use::kTakesAStream)
     return is_given_current_stream() ? Taker::kLaunchesOnCurrentDevice : Taker::kKeeps;
   return use == Use::kKeeps ? Taker::kKeeps : Taker::kLaunches;
@@ -131,7 +143,8 @@ PyObject* take_address(void* storage, const void* tensor, const auto& plainly) {
     const Address address = paging_adapter->peek_at_address(storage, tensor, use == Use::kCompares);
     if (address != Address::kNull) return PyLong_FromVoidPtr(pointer_to(address));
   }
-  tell(storage, tensor, taker_for(use));
+  const Finally afterwards([before = std::exchange(outer_taker, taker_for(use))] { outer_taker = before; });
+  tell(storage, tensor, outer_taker);
   return plainly();
 }
 

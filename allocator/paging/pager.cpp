@@ -10,6 +10,9 @@ constexpr double kNearlyFull = 0.75;
 // After a shortage that the input's size did not foretell, so many passes are watched.
 constexpr uint64_t kWaryPasses = 64;
 
+// Each device has a range of its own, where no memory can be.
+Address first_identity_of(int device) { return Address{(uintptr_t{256} + device) << 52}; }
+
 size_t index_of(Role role) { return static_cast<size_t>(role); }
 
 }  // namespace
@@ -19,6 +22,7 @@ Pager::Pager(Mutex& mutex, Memory& memory, BlockTable& blocks, Listener* const& 
       memory_(memory),
       blocks_(blocks),
       program_(program),
+      next_identity_(first_identity_of(memory.gpu.ordinal())),
       mover_(
           memory, blocks, listener,
           {.may_leave = [this](const Page& page) LOWTIDE_UNCHECKED { return may_page() && may_leave(page); },

@@ -163,7 +163,7 @@ class Pager {
   bool is_surprised_ = false;
   bool is_in_step_ = false;
   std::vector<Taken> taken_;
-  Address next_identity_{uintptr_t{1} << 60};  // where no memory can be
+  Address next_identity_;
 
   size_t capacity_ = 0;  // what the program's tensors can have of the card
   std::array<size_t, 5> bytes_by_role_{};

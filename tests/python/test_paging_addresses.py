@@ -1,11 +1,14 @@
 """Paging never changes a result when code takes an address for a kernel."""
 
+import ctypes
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 
+import lowtide
 from host_kernels import Place, launch
+from meter import Meter
 from paging import assert_as_with_room, digest, is_parked, is_short, occupy, paged, small_card, start
 from paging_job import (
     CARD,
@@ -20,7 +23,7 @@ from paging_job import (
     values,
     warm_up,
 )
-from tensors import block
+from tensors import MIB, block
 
 pytestmark = small_card(CARD)
 
@@ -194,6 +197,26 @@ def test_a_saver_knows_each_weight_by_one_number_wherever_it_is():
     for layer in job.layers[::4]:
         layer(job.input), squeeze()
         assert numbers() == before
+
+
+@small_card(CARD, devices=2)
+def test_two_full_cards_give_a_saver_different_numbers():
+    start()
+    for device in range(2):
+        Meter().call("occupy", device, ctypes.c_size_t((CARD - FREE) * MIB))
+    layers = [torch.nn.Linear(4096, 8192, bias=False, device=device) for device in range(2)]
+    assert lowtide.metrics()["spilled"] > 0
+    assert len({call_from("torch.serialization", each.weight.data_ptr) for each in layers}) == 2
+
+
+@pytest.mark.parametrize(("caller", "keeps"), [("triton.runtime.jit", False), ("__main__", True)])
+def test_a_default_device_does_not_hide_who_takes_an_address(caller, keeps):
+    start()
+    (job := Job()).park()
+    with torch.device("cuda"):
+        call_from(caller, job.weight.data_ptr)
+    pass_time(), job.score(), squeeze()
+    assert is_parked(job.weight) != keeps
 
 
 def test_saving_a_model_that_is_larger_than_the_card_leaves_no_weight_in_host_memory(tmp_path):

@@ -17,7 +17,16 @@ LAUNCH = [
 # These launch on whichever stream they are given, so they are trusted only when one of the next calls them.
 TAKE_A_STREAM = ["triton.backends", "triton.compiler", "torch.cuda._utils"]
 GIVE_CURRENT_STREAM = ["triton.runtime", "torch._inductor", "torch._native"]
-BY_USE = [LOCATE, COMPARE, LAUNCH, TAKE_A_STREAM, GIVE_CURRENT_STREAM]  # as in bindings/addresses.cpp
+# Their `__torch_function__` passes another's call on.
+FORWARD = ["torch._tensor", "torch.utils._device"]
+BY_USE = [
+    LOCATE,
+    COMPARE,
+    LAUNCH,
+    TAKE_A_STREAM,
+    GIVE_CURRENT_STREAM,
+    FORWARD,
+]  # as in bindings/addresses.cpp
 
 # Functions of `torch._C` that use the addresses of their arguments outside any operator.
 BARE_FUNCTIONS = ("_nccl_", "_broadcast", "_gds_", "_cuda_jiterator_")
