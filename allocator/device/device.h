@@ -75,6 +75,7 @@ class Device {
   bool has_open_capture() const { return locked()->captures.any_open(); }
   void set_pool_lends(PoolId id, bool lends) { locked()->pools.set_lends(id, lends); }
   void forbid_splitting(PoolId id) { locked()->pools.at(id)->splits = false; }
+  bool has_graphs() const { return !locked()->pools.anchored().empty(); }
   int pool_uses(PoolId id) const { return locked()->pools.at(id)->uses; }
 
   Checkpoint checkpoint(PoolId id) { return checkpoint_of(*locked()->pools.at(id)); }

@@ -181,7 +181,8 @@ void Pager::measure_card() {
 // A fence over the context would wait for every copy that is queued, and leave the card or the bus idle.
 void Pager::note_stream(StreamHandle stream) {
   // A graph that has gone may still be running, on any stream.
-  const decltype(graphs_) graphs(memory_.captures.serial(), memory_.pools.anchored().size());
+  const decltype(graphs_) graphs(memory_.captures.serial(), memory_.pools.anchored().size(),
+                                 program_.has_graph_elsewhere(memory_.gpu.ordinal()));
   if (std::exchange(graphs_, graphs) != graphs) watched_from_ = others_until_ = memory_.fences.now();
   note_work(stream);
   last_streams_[std::this_thread::get_id()] = stream;

@@ -152,7 +152,8 @@ class Pager {
   bool is_watching_ = false;
   bool knows_what_runs_ = false;
   Epoch watched_from_ = Epoch::kNeverUsed;  // work from before then may be using any tensor, on any stream
-  std::pair<uint32_t, size_t> graphs_;      // when last seen: the captures so far, and the pools that live
+  // When last seen: the captures so far, the pools that live, and whether another device has any.
+  std::tuple<uint32_t, size_t, bool> graphs_;
   std::map<std::thread::id, StreamHandle> last_streams_;
   std::set<StreamHandle> lasting_streams_{nullptr};
   Epoch others_until_ = Epoch::kNeverUsed;  // work since then has all been on one stream

@@ -14,7 +14,8 @@ bool Pager::may_use(StreamHandle stream) const {
 }
 
 bool Pager::may_graph_have(const Block& block) const {
-  return !memory_.pools.anchored().empty() && block.capture != memory_.captures.serial();
+  return (!memory_.pools.anchored().empty() && block.capture != memory_.captures.serial()) ||
+         program_.has_graph_elsewhere(memory_.gpu.ordinal());
 }
 
 bool Pager::may_leave(const Page& page) const {

@@ -40,6 +40,8 @@ class Program {
   virtual std::unique_ptr<Storage> storage_of(const void* tensor) = 0;
   // Whether another library's native code is under way on this thread, and may have taken addresses unseen.
   virtual bool is_in_extension() const = 0;
+  // A capture on another device may have forked to this one, or have used its tensors as a peer.
+  virtual bool has_graph_elsewhere(int device) const = 0;
   virtual StreamLife life_of(int device, StreamHandle stream) const = 0;
   // While a pager watches, it is told of operators. From the first call on, the others are counted for it.
   virtual void set_watched(int device, bool is_watched) noexcept = 0;

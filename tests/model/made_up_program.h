@@ -93,6 +93,7 @@ class MadeUpProgram final : public Program {
 
   std::unique_ptr<Storage> storage_of(const void* tensor) override;
   bool is_in_extension() const override { return false; }
+  bool has_graph_elsewhere(int /*device*/) const override { return false; }
   StreamLife life_of(int /*device*/, StreamHandle /*stream*/) const override { return StreamLife::kLasting; }
   void set_watched(int /*device*/, bool is_watched) noexcept override { is_watched_ = is_watched; }
 

@@ -16,7 +16,7 @@ import torch
 import host_kernels
 from meter import Meter
 from paging import assert_as_with_room, digest, is_parked, is_short, occupy, small_card, start
-from paging_job import CARD, FREE, Job, JobWithMomentum, pass_time, squeeze, warm_up
+from paging_job import CARD, FREE, Job, JobWithMomentum, pass_time, squeeze, tritons_way, warm_up
 from tensors import block
 
 pytestmark = small_card(CARD)
@@ -198,5 +198,28 @@ def test_two_threads_train_at_once():
 
         with ThreadPoolExecutor(2) as pool:
             yield from pool.map(train, jobs)
+
+    assert_as_with_room(program)
+
+
+def test_greenlets_may_leave_custom_functions_in_any_order():
+    import gevent
+
+    class Remote(torch.autograd.Function):
+        @staticmethod
+        def forward(_, x):
+            gevent.sleep(0)
+            return x * 2
+
+    def program():
+        job = Job(depth=40)
+        for _ in range(3):
+            yield job.score()
+            with torch.no_grad():
+                gevent.joinall([gevent.spawn(Remote.apply, job.input) for _ in range(3)], raise_error=True)
+                for layer in job.layers:
+                    host_kernels.launch(torch.Tensor.sqrt_, tritons_way(layer.weight))
+                    pass_time()
+        yield job.weights()
 
     assert_as_with_room(program)

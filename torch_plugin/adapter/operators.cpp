@@ -170,6 +170,13 @@ void note_outputs(const at::RecordFunction& function, const Running& running) {
   });
 }
 
+// Greenlets share a thread, and end in any order.
+void unlink(Running*& innermost, const Running& ended) {
+  Running** link = &innermost;
+  while (*link != nullptr && *link != &ended) link = &(*link)->outer;
+  if (*link != nullptr) *link = ended.outer;
+}
+
 void on_end(const at::RecordFunction& function, at::ObserverContext* context) {
   if (context == nullptr) return;
   auto& running = static_cast<Running&>(*context);
@@ -177,8 +184,8 @@ void on_end(const at::RecordFunction& function, at::ObserverContext* context) {
     succeeds([&] { note_outputs(function, running); });
   if (running.is_foreign) --under.foreign_operators;
   if (under.op == &running) under.op = nullptr;
-  if (under.scope == &running) under.scope = running.outer;
-  if (under.node == &running) under.node = running.outer;
+  unlink(under.scope, running);
+  unlink(under.node, running);
   for (auto& [device, holds] : running.holds) {
     if (Pager* pager = holds.empty() ? nullptr : paging::pager_of(device)) pager->end_holds(holds);
   }
@@ -189,6 +196,8 @@ void on_write(c10::StorageImpl* storage) {
   if (is_watched(*storage) && !unseen::is_in_a_stretch()) on_address_taken(*storage, nullptr);
 }
 
+std::atomic<uint64_t> devices_with_graphs{0};
+
 class PagedProgram final : public Program {
  public:
   std::unique_ptr<Storage> storage_of(const void* tensor) override {
@@ -196,6 +205,8 @@ class PagedProgram final : public Program {
   }
 
   bool is_in_extension() const override { return has_extension_on_stack(); }
+
+  bool has_graph_elsewhere(int device) const override { return (devices_with_graphs & ~bit_of(device)) != 0; }
 
   StreamLife life_of(int device, StreamHandle stream) const override {
     const auto current = c10::cuda::getCurrentCUDAStream(static_cast<c10::DeviceIndex>(device));
@@ -229,6 +240,13 @@ class PagedProgram final : public Program {
 };
 
 }  // namespace
+
+void note_graphs(const Device& device, int index) {
+  static auto& mutex = *new std::mutex;
+  if (paged_devices == 0) return;
+  const std::lock_guard lock(mutex);
+  device.has_graphs() ? devices_with_graphs |= bit_of(index) : devices_with_graphs &= ~bit_of(index);
+}
 
 bool is_watched(const c10::StorageImpl& storage) {
   return (watched_devices & bit_of(static_cast<unsigned char>(storage.device().index()))) != 0;

@@ -8,6 +8,8 @@
 namespace lowtide::adapter {
 
 Program& paged_program();
+// After a capture has begun on it, or a pool has been released.
+void note_graphs(const Device& device, int index);
 bool is_watched(const c10::StorageImpl& storage);  // its device
 
 // For code that may write through the address, and for code that will keep it. The tensor may be null.

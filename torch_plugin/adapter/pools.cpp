@@ -3,6 +3,7 @@
 
 #include "adapter/allocator.h"
 #include "adapter/errors.h"
+#include "adapter/operators.h"
 #include "adapter/tagging.h"
 
 namespace lowtide::adapter {
@@ -45,6 +46,7 @@ void Allocator::beginAllocateToPool(c10::DeviceIndex index, c10::MempoolId_t poo
     device(index).begin_pool_scope(pool, std::move(filter),
                                    is_capture ? std::optional(stream) : std::nullopt);
   });
+  note_graphs(device(index), index);
 }
 
 void Allocator::endAllocateToPool(c10::DeviceIndex index, c10::MempoolId_t pool) {
@@ -60,6 +62,7 @@ void Allocator::createOrIncrefPool(c10::DeviceIndex index, c10::MempoolId_t pool
 
 void Allocator::releasePool(c10::DeviceIndex index, c10::MempoolId_t pool) {
   translating([&] { device(index).release_pool(pool); });
+  note_graphs(device(index), index);
 }
 
 int Allocator::getPoolUseCount(c10::DeviceIndex index, c10::MempoolId_t pool) {
