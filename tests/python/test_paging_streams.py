@@ -181,10 +181,10 @@ def test_a_kernel_on_another_device_follows_the_fetch_of_a_weight():
 
 @small_card(CARD, devices=2)
 def test_nothing_is_parked_while_another_card_has_a_graph():
-    start()
     job, graph = Job(), torch.cuda.CUDAGraph()
     with torch.cuda.device(1), torch.cuda.graph(graph, stream=torch.cuda.Stream()):
         torch.empty(LENGTH, device="cuda")
+    start()  # Its kernels know only the first card.
     job.score(), squeeze()
     assert not any(map(is_parked, job.layers.parameters()))
     del graph
